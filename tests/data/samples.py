@@ -1,0 +1,36 @@
+"""Small pictures, folders and catalogs for the data tests."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from toan.data import Catalog
+
+
+def noise(seed=0, height=24, width=32):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8)
+    return Image.fromarray(pixels)
+
+
+def squashed(image, size):
+    return np.asarray(image.convert("RGB").resize((size, size), Image.Resampling.BILINEAR))
+
+
+def save(image, path, format="PNG", **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, format, **options)
+    return path
+
+
+def class_folders(root, counts):
+    """Write `counts[name]` images a class; the n-th of them all is `noise(n)`."""
+    paths = [root / name / f"{i:03}.png" for name, count in counts.items() for i in range(count)]
+    for seed, path in enumerate(paths):
+        save(noise(seed), path)
+    return root
+
+
+def catalog_of(classes):
+    """A catalog with no files, which is all that splitting needs."""
+    return Catalog("birds", Path("birds"), dict.fromkeys(sorted(classes), ()))
