@@ -1,0 +1,65 @@
+"""Batch norm as an affine map, so that it can be folded into the layer before it."""
+
+import torch
+from torch import Tensor, nn
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The tensor in float32 or wider, the precision of all statistics."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def running_statistics(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+    assert norm.running_mean is not None and norm.running_var is not None
+    return norm.running_mean, norm.running_var
+
+
+def track(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, count: int) -> None:
+    """Updates the running statistics as `norm` would for a batch with these moments."""
+    if count < 2:
+        raise ValueError(f"batch norm in training needs 2 or more values a channel, got {count}")
+    if not norm.track_running_stats:
+        return
+    assert norm.num_batches_tracked is not None
+    running_mean, running_variance = running_statistics(norm)
+    with torch.no_grad():
+        norm.num_batches_tracked += 1
+        rate = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+        running_mean += rate * (mean - running_mean)
+        running_variance += rate * (variance * (count / (count - 1)) - running_variance)
+
+
+def fold(
+    weight: Tensor, bias: Tensor | None, norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of one conv that equals this conv, then `norm` with these statistics."""
+    gain = norm.weight * torch.rsqrt(wide(variance) + norm.eps)
+    shift = -mean if bias is None else bias - mean
+    return (weight * gain[:, None, None, None]).to(weight.dtype), norm.bias + gain * shift
+
+
+def fold_running(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+    """`fold` with the running statistics. It is cheap, so nothing is cached to go stale."""
+    return fold(conv.weight, conv.bias, norm, *running_statistics(norm))
+
+
+def group_moments(rows: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """[n, c] → each group's mean [N, c/N] and biased covariance [N, c/N, c/N]."""
+    mean = rows.mean(0)
+    centred = (rows - mean).unflatten(1, (groups, -1)).transpose(0, 1)
+    return mean.view(groups, -1), centred.mT @ centred / rows.shape[0]
+
+
+def fold_batch(conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor) -> tuple[Tensor, Tensor]:
+    """`fold` for a bias-free grouped 1×1 conv with this batch's statistics, without running it.
+
+    For a group's input with mean μ and covariance Σ, Ua has mean Uμ and variance diag(UΣUᵀ).
+    """
+    with torch.autocast(maps.device.type, enabled=False):
+        rows = wide(maps).movedim(-3, -1).flatten(0, -2)
+        input_mean, covariance = group_moments(rows, conv.groups)
+        weight = conv.weight.to(rows.dtype).reshape(conv.groups, -1, conv.weight.shape[1])
+        mean = (weight * input_mean[:, None]).sum(-1).flatten()
+        variance = (weight @ covariance * weight).sum(-1).flatten().clamp_min(0)
+        track(norm, mean, variance, rows.shape[0])
+        return fold(conv.weight, None, norm, mean, variance)
