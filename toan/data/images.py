@@ -89,8 +89,11 @@ def read_image(
 def as_float(images: Pixels | torch.Tensor) -> torch.Tensor:
     """uint8 [..., H, W, 3] -> float32 [..., 3, H, W] in [0, 1], channels last in memory."""
     if isinstance(images, np.ndarray):
-        images = torch.from_numpy(images.astype(np.float32, order="C"))
-    return (images / 255).movedim(-1, -3)
+        floats = torch.from_numpy(images.astype(np.float32, order="C"))
+    else:
+        floats = images.to(torch.float32, copy=True)
+    # In place: a second episode-sized buffer costs more in page faults than the division does.
+    return floats.div_(255).movedim(-1, -3)
 
 
 def list_images(folder: str | os.PathLike[str]) -> list[Path]:
