@@ -1,0 +1,174 @@
+"""No host in the loop: what a CUDA graph needs of a step, and on a GPU the graph itself."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tests.training.helpers import SIZE, read_metrics
+from toan import evaluation, runs
+from toan.data import EpisodeSampler, load_images, open_dataset
+from toan.evaluation import episode_accuracies
+from toan.models import MODELS, create_model
+from toan.training import graphs
+from toan.training.processes import Processes
+from toan.training.settings import Settings
+from toan.training.step import TrainStep
+
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def make_sampler(data, device):
+    catalog = open_dataset(data)
+    sampler = EpisodeSampler(load_images(catalog, catalog.classes, SIZE), 3, 2, 2, 0, device)
+    if not sampler.resident:  # sample as on a GPU
+        sampler.images = torch.tensor(sampler.images)
+    return sampler
+
+
+def make_step(data, device, name="toan", **settings):
+    torch.manual_seed(0)
+    options = {"bilinear_dim": 16} if name == "toan" else {}
+    model = create_model(name, image_size=SIZE, **options).to(device)
+    settings = Settings(halve_every=2, **settings)
+    return TrainStep(model, make_sampler(data, device), settings, Processes())
+
+
+class Launches(TorchDispatchMode):
+    """Every op, with its tensors' shapes and its other arguments: all that a graph freezes."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for x in tree_leaves((args, kwargs)):
+            assert not (isinstance(x, torch.Tensor) and x.is_cpu and x.ndim), (
+                f"{func} reads the host"
+            )
+        if func.namespace != "profiler":
+            self.calls.append(
+                (func, tree_map_only(torch.Tensor, torch.Tensor.size, (args, kwargs)))
+            )
+        if func is torch.ops.aten._fused_adam_.tensor_lr:
+            return None  # it has no meta kernel, and works in place
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_makes_no_host_sync_and_has_static_shapes(data, name, monkeypatch):
+    """Meta tensors have no values, so reading one, or a shape that depends on one, raises."""
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
+    step, recordings = make_step(data, "meta", name), []
+    for episode in (0, 5):
+        with Launches() as launches:
+            step(episode)
+        recordings.append(launches.calls)
+    first, second = recordings
+    assert len(first) > 100
+    # Only the episode's number and the learning rate, set before the replay, may differ.
+    assert [func for func, _ in first[:2]] == [torch.ops.aten.fill_.Scalar] * 2
+    assert first[2:] == second[2:]
+
+
+@pytest.fixture
+def traced_graphs(monkeypatch):
+    """Graphs on the CPU: a trace, like a graph, keeps the ops and their tensors, and no Python."""
+
+    def capture(function, device, warmup):
+        function()
+        # Reading a value is an error, but on the CPU alone the loss checks its labels' range.
+        testing = not torch.is_grad_enabled()
+        trace = make_fx(lambda: function(), _error_on_data_dependent_ops=testing)()
+        return torch.no_grad()(trace)
+
+    monkeypatch.setattr(graphs, "available", lambda device: True)
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(evaluation, "GRAPH_EPISODES", 2)
+
+
+def after_steps(step, captured):
+    stride = step.settings.episodes_per_step
+    step(0)  # as in a resumed run, there is state for the warm-up to spoil
+    if captured:
+        step.capture()
+    for episode in range(stride, 4 * stride, stride):
+        step(episode)
+    return step.state() | {"totals": step.totals}
+
+
+@pytest.mark.parametrize("per_step", [1, 2])
+def test_a_replayed_step_equals_an_eager_one(data, traced_graphs, per_step):
+    eager, replayed = (
+        after_steps(make_step(data, "cpu", episodes_per_step=per_step), captured)
+        for captured in (False, True)
+    )
+    torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("statistics", ["running", "batch"])
+def test_replayed_batches_of_episodes_equal_eager_ones(data, trained, traced_graphs, statistics):
+    model, sampler = runs.load(trained), make_sampler(data, "cpu")
+    eager, replayed = (
+        episode_accuracies(model, sampler, 11, statistics=statistics, use_graphs=use)
+        for use in (False, True)
+    )
+    assert torch.equal(replayed, eager)
+
+
+@cuda
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_cuda_step_makes_no_host_sync(data, precision):
+    step = make_step(data, "cuda", precision=precision)
+    step(0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step(1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert step.is_finite()
+
+
+@cuda
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_cuda_graph_trains_as_eager_does(data, precision):
+    eager, replayed = (
+        after_steps(make_step(data, "cuda", precision=precision), captured)
+        for captured in (False, True)
+    )
+    # Sums on a GPU have no fixed order, and Adam magnifies that in gradients near 0.
+    assert replayed["totals"][0].item() == pytest.approx(eager["totals"][0].item(), rel=0.02)
+    assert {t.item() for name, t in replayed.items() if name.endswith("/step")} == {4}
+
+
+@cuda
+def test_cuda_capture_changes_nothing(data):
+    step = make_step(data, "cuda")
+    step(0)
+    before = copy.deepcopy(step.state())
+    step.capture()
+    torch.testing.assert_close(step.state(), before, rtol=0, atol=0)
+
+
+@cuda
+@pytest.mark.parametrize("statistics", ["running", "batch"])
+def test_cuda_graph_evaluates_as_eager_does(data, trained, statistics):
+    model, sampler = runs.load(trained).cuda(), make_sampler(data, "cuda")
+    eager, replayed = (
+        episode_accuracies(model, sampler, 11, statistics=statistics, use_graphs=use)
+        for use in (False, True)
+    )
+    assert torch.equal(replayed, eager)
+
+
+@cuda
+@pytest.mark.parametrize("flags", [[], ["--no-graphs"]])
+def test_cuda_run_follows_the_cpu(train, trained, tmp_path, flags):
+    train("--device", "cuda", "--episodes", 4, *flags).ok()
+    train("--device", "cuda", "--resume", *flags).ok()
+    ours, theirs = ([line["loss"] for line in read_metrics(r)] for r in (tmp_path / "run", trained))
+    assert ours == pytest.approx(theirs, rel=0.1)

@@ -1,0 +1,115 @@
+"""`toan reproduce`, and its published figures against the papers' text."""
+
+import json
+import re
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.training.helpers import SIZE, snapshot, write_classes
+from toan.cli import reproduce
+from toan.models import create_model
+from toan.reproduce import experiment
+from toan.reproduce.tables import read_tables
+
+TABLES = read_tables()
+SHORT = ["--episodes", 2, "--queries", 1, "--device", "cpu"]
+
+
+def printed_rows(text, heading):
+    """The figures of each row under a heading, as the paper's text has them."""
+    lines = text[text.index(f"\n{heading}") :].split("\n\n")[1].splitlines()
+    rows = []
+    for label, *cells in (line.split("\t") for line in lines):
+        cells = [re.sub(r"[ %]", "", cell).replace("$\\pm$", "±") for cell in cells]
+        cells = cells[:2] if "IX" in heading else cells  # then come sizes and times
+        figures = [cell for cell in cells if re.fullmatch(r"\d\d\.\d\d(±\d\.\d\d)?", cell)]
+        if label and figures and figures not in rows:  # Table V has RelationNet twice
+            rows.append(figures)
+    return rows
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_figures_are_the_papers(shared, name):
+    table = TABLES[name]
+    text = (shared.parent / "papers" / f"{table.paper}.txt").read_text()
+    heading = f"Table {name[-1]}. " if table.paper == "pabn" else f"TABLE {name}:"
+    ours = [[f for pair in row.published.values() for f in pair] for row in table.rows]
+    assert ours == printed_rows(text, heading)
+    columns = list(table.rows[-1].published)
+    assert columns in (["cub", "cars", "dogs", "nabirds"], ["cub"], ["miniimagenet"])
+
+
+def test_every_row_can_be_built_and_is_written_one_way():
+    written = {
+        json.dumps(row.model) for table in TABLES.values() for row in table.rows if row.model
+    }
+    with torch.device("meta"):
+        built = {json.dumps(create_model(**json.loads(model)).config) for model in written}
+    assert len(built) == len(written)
+
+
+def test_rows_are_one_model_exactly_when_they_have_one_figure():
+    figures, models = defaultdict(set), defaultdict(set)
+    for table in TABLES.values():
+        for row in table.rows:
+            if row.model and (table.paper, table.ways) == ("toan", 5):
+                means = tuple(figure.split("±")[0] for figure in row.published["cub"])
+                figures[json.dumps(row.model)].add(means)
+                models[means].add(json.dumps(row.model))
+    assert {len(group) for group in [*figures.values(), *models.values()]} == {1}
+
+
+@pytest.fixture
+def command(toan, tmp_path, monkeypatch):
+    """`toan reproduce`, with every model on small images."""
+
+    def shrink(row):
+        return replace(row, model=row.model and row.model | {"image_size": SIZE})
+
+    small = {k: replace(table, rows=list(map(shrink, table.rows))) for k, table in TABLES.items()}
+    monkeypatch.setattr(reproduce, "read_tables", lambda: small)
+    return lambda *args: toan("reproduce", *args, "--out", tmp_path / "runs")
+
+
+def test_a_table_is_printed_beside_the_published_figures(command, data, tmp_path):
+    out = command("pabn-2", data, *SHORT, "--rows", "PCM", "pabn loss1").ok().out
+    (one,), (five,) = (list(tmp_path.glob(f"runs/*/*{k}shot*/test-*.json")) for k in (1, 5))
+    ours = ["{accuracy:.2f}±{ci95:.2f}".format(**json.loads(f.read_text())) for f in (one, five)]
+    assert [re.split(r"\s{3,}", line) for line in out.splitlines()[3:5]] == [
+        ["PCM (quoted)", "-", "42.10±1.96", "-", "62.48±1.21"],
+        ["PABN loss1", ours[0], "65.04±0.44", ours[1], "76.46±0.22"],
+    ]
+    for words in ("SHORTENED: 2 training and 2 test", "NOT COMPARABLE", "uncropped", "running"):
+        assert words in out
+    assert "The paper has 15 queries at 1-shot and 15 at 5-shot" in out
+
+
+def test_a_row_that_tables_share_is_trained_and_tested_once(command, data, tmp_path, monkeypatch):
+    first = command("III", data, *SHORT, "--shots", 1, "--rows", "TOAN").ok()
+    before = {k: v for k, v in snapshot(tmp_path).items() if "tensorboard" not in k.parts}
+    monkeypatch.delattr(experiment, "evaluate_run")
+    second = command("VIII", data, *SHORT, "--shots", 1, "--rows", "ConvNet-64").ok()
+    assert {k: v for k, v in snapshot(tmp_path).items() if "tensorboard" not in k.parts} == before
+    assert first.out.splitlines()[3].split()[1:] == second.out.splitlines()[3].split()[1:]
+
+
+def test_the_data_set_decides_the_split_and_the_column(command, tmp_path):
+    birds = write_classes(tmp_path / "birds", [f"b{i}" for i in range(555)], images=2, size=4)
+    out = command("III", birds, *SHORT, "--shots", 1, "--rows", "PCM", "SoSN").ok().out
+    assert "nabirds_toan (350/66/139" in out
+    assert "not given" in out.splitlines()[3]
+    assert "69.53±0.77" in out.splitlines()[4]
+    assert "NOT COMPARABLE" not in out
+    assert TABLES["III"].default_split("cub") == "cub_dn4"
+    assert TABLES["PABN-2"].default_split("cub") == "cub_pabn"
+
+
+def test_what_cannot_be_tested_is_refused_before_training(command, data, tmp_path):
+    command("X", data, *SHORT).fails("10 test classes")
+    command("V", data, "--episodes", 2, "--queries", 2).fails("5 shots", "lower --queries")
+    command("V", data, "--rows", "DN4").fails("no row 'dn4'", "RelationNet+GPBP")
+    command("II", data).fails("invalid choice")
+    assert not any(tmp_path.iterdir())

@@ -1,0 +1,224 @@
+"""A run that was stopped, in any way, ends as one that never was."""
+
+import errno
+import itertools
+import os
+import resource
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.training.helpers import (
+    TINY,
+    assert_same_training,
+    exit_code,
+    read_metrics,
+    snapshot,
+    start_process,
+    write_split,
+)
+from toan import runs
+from toan.cli import main
+from toan.models import FewShotModel
+from toan.training.step import TrainStep
+from toan.training.writer import RunWriter
+
+
+def train_and_be_killed(args, moment, threads, environment):
+    """Send this process SIGKILL at the given one of the moments at which the folder changes."""
+    os.environ.update(environment)
+    torch.set_num_threads(threads)
+    moments, run = itertools.count(), Path(args[3])
+    fsync, replace, log = os.fsync, Path.replace, RunWriter.log
+
+    def kill(torn=None):
+        if next(moments) == moment:
+            if torn:
+                os.truncate(torn, torn.stat().st_size - 10)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.fsync = lambda fd: (kill(torn=next(run.glob("*.partial"), None)), fsync(fd))
+    Path.replace = lambda *paths: (replace(*paths), kill())
+    RunWriter.log = lambda *line: (log(*line), kill(torn=run / "metrics.jsonl"))
+    sys.exit(main(args))
+
+
+def test_kill_9_at_every_moment(toan, data, trained, tmp_path):
+    for moment in itertools.count():
+        run = tmp_path / str(moment)
+        args = ["train", str(data), "--out", str(run), *TINY]
+        threads, environment = torch.get_num_threads(), dict(os.environ)
+        code = exit_code(start_process(train_and_be_killed, args, moment, threads, environment))
+        assert code in (0, -signal.SIGKILL)
+        if (run / runs.WEIGHTS).exists():
+            runs.load(run)
+        toan(*args, "--resume").ok()
+        assert_same_training(run, trained)
+        assert read_metrics(run) == read_metrics(trained)
+        assert not list(run.glob("*.partial"))
+        shutil.rmtree(run)
+        if code == 0:
+            break
+    # Two moments for the configuration, one for each line of metrics, five for each save.
+    assert moment == 2 + 8 + 5 * 4
+
+
+@pytest.fixture
+def after_episode(monkeypatch):
+    """Arranges to call `action(step)` once, when the given number of episodes is done."""
+
+    def arrange(done, action):
+        call, pending = TrainStep.__call__, [action]
+
+        def step(self, episode):
+            call(self, episode)
+            if episode + 1 == done and pending:
+                pending.pop()(self)
+
+        monkeypatch.setattr(TrainStep, "__call__", step)
+
+    return arrange
+
+
+@pytest.fixture
+def stopped(train, after_episode, tmp_path):
+    after_episode(3, lambda step: signal.raise_signal(signal.SIGINT))
+    train().fails("interrupted", status=130)
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(train, trained, after_episode, tmp_path, number):
+    handler = signal.getsignal(number)
+    after_episode(5, lambda step: signal.raise_signal(number))
+    train().fails("interrupted", "episode 5", "--resume", status=130)
+    assert signal.getsignal(number) is handler
+    assert "Resuming after episode 5" in train("--resume").ok().err
+    assert_same_training(tmp_path / "run", trained)
+    assert read_metrics(tmp_path / "run") == read_metrics(trained)
+
+
+def test_a_model_that_draws_random_numbers_resumes_alike(
+    train, after_episode, tmp_path, monkeypatch
+):
+    loss = FewShotModel.loss_and_logits
+    monkeypatch.setattr(
+        FewShotModel,
+        "loss_and_logits",
+        lambda self, support, *rest: loss(self, support * torch.rand_like(support), *rest),
+    )
+    train("--out", tmp_path / "whole").ok()
+    after_episode(3, lambda step: signal.raise_signal(signal.SIGINT))
+    train().fails("interrupted", status=130)
+    train("--resume").ok()
+    assert_same_training(tmp_path / "run", tmp_path / "whole")
+
+
+def test_settings_left_out_are_the_runs_and_the_data_may_move(
+    toan, stopped, trained, data, tmp_path
+):
+    moved = shutil.copytree(data, tmp_path / "moved")
+    toan("train", moved, "--out", stopped, "--resume", "--device", "cpu").ok()
+    assert_same_training(stopped, trained)
+    assert runs.read_config(stopped) == runs.read_config(trained)
+
+
+def test_a_finished_run_can_be_extended(train, trained, tmp_path):
+    train("--episodes", 4).ok()
+    assert "--episodes was 4" in train("--resume").ok().err
+    assert_same_training(tmp_path / "run", trained)
+    assert runs.read_config(tmp_path / "run") == runs.read_config(trained)
+
+
+def test_resuming_with_other_settings_names_them(train, stopped, tmp_path):
+    before = snapshot(stopped)
+    train("--resume", "--lr", 0.01, "--groups", 2).fails(
+        "--lr is 0.01, but the run has 0.001", "--groups is 2, but the run has 4"
+    )
+    train("--resume", "--model", "pabn").fails("--model is pabn, but the run has toan")
+    train("--resume", "--episodes", 6).fails("--episodes is 6, but the run has 8")
+    train("--resume", "--crop").fails("--crop")
+    split = write_split(tmp_path / "split", train=range(6), val=range(6, 11), test=range(11, 16))
+    train("--resume", "--split", split).fails("--split", "train classes")
+    assert snapshot(stopped) == before
+
+
+@pytest.mark.parametrize("part", ["train", "val"])
+def test_resuming_with_other_images_says_so(toan, stopped, data, tmp_path, part):
+    copy = shutil.copytree(data, tmp_path / "copy")
+    folder = copy / runs.read_config(stopped)["split"][part][0]
+    shutil.copy(folder / "0.png", folder / "1.png")
+    toan("train", copy, "--out", stopped, "--resume", *TINY).fails(f"images of the {part} classes")
+
+
+def test_resuming_on_another_back_end_warns(train, stopped):
+    assert "backend auto, now reference" in train("--resume", "--backend", "reference").ok().err
+
+
+def test_a_missing_or_damaged_checkpoint_costs_no_weights(train, trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    os.truncate(run / "checkpoint.safetensors", 1000)
+    train("--resume").fails("checkpoint.safetensors is damaged")
+    (run / "checkpoint.safetensors").unlink()
+    train("--resume").fails("no checkpoint.safetensors")
+    for name in (runs.WEIGHTS, "metrics.jsonl"):
+        assert (run / name).read_bytes() == (trained / name).read_bytes()
+
+
+def test_lost_weights_and_metrics_do_not_stop_a_resume(train, trained, tmp_path):
+    run = shutil.copytree(trained, tmp_path / "run")
+    (run / runs.WEIGHTS).unlink()
+    (run / "metrics.jsonl").unlink()
+    train("--resume").ok()
+    assert_same_training(run, trained)
+    assert read_metrics(run) == []
+
+
+def test_one_process_at_a_time(train, stopped):
+    with RunWriter(stopped, resume=True):
+        train("--resume").fails("another process")
+
+
+def train_until_the_disk_fills(args, threads, environment, log):
+    """After the first save, the system refuses to let a file grow to a checkpoint's size."""
+    os.environ.update(environment)
+    torch.set_num_threads(threads)
+    save, limit = RunWriter.save, (100_000, 100_000)
+    RunWriter.save = lambda *a: (save(*a), resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    with log.open("w") as sys.stderr:
+        status = main(args)
+    os._exit(status)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(train, data, trained, tmp_path):
+    run, log = tmp_path / "run", tmp_path / "log"
+    args = ["train", str(data), "--out", str(run), *TINY]
+    threads, environment = torch.get_num_threads(), dict(os.environ)
+    assert (
+        exit_code(start_process(train_until_the_disk_fills, args, threads, environment, log)) == 1
+    )
+    message = log.read_text().splitlines()[-1]
+    assert os.strerror(errno.EFBIG) in message
+    assert "checkpoint of episode 2" in message
+    assert not list(run.glob("*.partial"))
+    train("--resume").ok()
+    assert_same_training(run, trained)
+    assert read_metrics(run) == read_metrics(trained)
+
+
+# Episode 5 shows in the next loss. Episode 6 ends in a save, and its own loss was finite.
+@pytest.mark.parametrize("episode", [5, 6])
+def test_nan_keeps_the_last_good_checkpoint(train, trained, after_episode, tmp_path, episode):
+    after_episode(episode, lambda step: step.state()["model/score.output.bias"].fill_(torch.nan))
+    train().fails("NaN", "checkpoint of episode 4", status=1)
+    train("--resume").ok()
+    assert_same_training(tmp_path / "run", trained)
+
+
+def test_diverging_before_any_checkpoint_leaves_nothing(train, tmp_path):
+    train("--lr", 1e30, "--save-every", 8).fails("NaN", "--lr", status=1)
+    assert not any(tmp_path.iterdir())

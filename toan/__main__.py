@@ -1,0 +1,5 @@
+import sys
+
+from toan.cli import main
+
+sys.exit(main())

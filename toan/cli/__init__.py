@@ -1,0 +1,39 @@
+"""The `toan` command. Each subcommand is a module with a docstring, `add_arguments` and `run`."""
+
+import argparse
+import warnings
+from collections.abc import Sequence
+
+from toan.cli import demo, download, evaluate, export, reproduce, train
+from toan.errors import InputError
+from toan.training.console import remark
+from toan.training.loop import Stopped
+
+COMMANDS = (train, evaluate, reproduce, export, download, demo)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="toan", description="Few-shot fine-grained recognition.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in COMMANDS:
+        name, summary = module.__name__.rpartition(".")[2], module.__doc__
+        # An abbreviation that works today would break when a later release adds a flag.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(command=module.run)
+    args = parser.parse_args(argv)
+
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: remark(f"toan: warning: {message}")
+        try:
+            return args.command(args) or 0
+        except InputError as error:
+            message, status = f"error: {error}", 2
+        except OSError as error:
+            message, status = f"error: {error}", 1
+        except Stopped as error:
+            message, status = str(error), error.status
+        except KeyboardInterrupt:
+            message, status = "interrupted", 130
+    remark(f"toan: {message}")
+    return status

@@ -1,0 +1,67 @@
+"""Train and test a small TOAN on the fused kernels, on generated images or your own."""
+
+import argparse
+from itertools import count
+
+import torch
+
+from toan.cli import flags
+from toan.data import open_dataset, resolve_split, write_synthetic
+from toan.errors import InputError
+from toan.training.loop import train
+from toan.training.plan import Request
+from toan.training.processes import Compute
+from toan.training.testing import Protocol, describe, evaluate_run
+from toan_kernels.backends import why_not
+
+# About 90 s in all on two cores.
+EPISODES = 900
+TEST_EPISODES = 300
+WAYS, QUERIES, BILINEAR_DIM = 5, 5, 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data", metavar="DATA", nargs="?", type=flags.path, help=f"{flags.DATA_HELP} (synthetic)"
+    )
+    parser.add_argument("--out", type=flags.path, default="runs", help="gets a new demo-N (runs)")
+    flags.add_number(parser, "--episodes", flags.at_least(2), f"of training ({EPISODES})")
+
+
+def run(args: argparse.Namespace) -> None:
+    data = args.data
+    if data is None:
+        data = write_synthetic(args.out / "synthetic")
+        print(f"Drew a synthetic set of birds in {data}.", flush=True)
+
+    # A small folder gets smaller episodes.
+    catalog = open_dataset(data)
+    split = resolve_split(catalog, None, seed=0)
+    ways = min(WAYS, len(split.train), len(split.test))
+    size, name = min((len(photos), name) for name, photos in catalog.files.items())
+    if size < 2:
+        raise InputError(f"a class needs 2 images or more, but {name!r} has {size} in {data}")
+    queries = min(QUERIES, size - 1)
+    episodes = args.episodes or EPISODES
+
+    # A named back end raises where auto would fall back to plain PyTorch.
+    compute = Compute("triton", "cuda") if _has_fast_gpu() else Compute("cpu", "cpu")
+    out = next(folder for n in count(1) if not (folder := args.out / f"demo-{n}").exists())
+    training = {"ways": ways, "queries": queries, "episodes": episodes}
+    progress = train(Request(data, {"bilinear_dim": BILINEAR_DIM}, training), out, compute)
+    assert progress is not None
+    print(
+        f"Trained {out} for {episodes:,} episodes in {progress.seconds:.0f} s, "
+        f"on the {compute.backend} back end.",
+        flush=True,
+    )
+
+    protocol = Protocol(ways=ways, queries=queries, episodes=min(episodes, TEST_EPISODES))
+    print(describe(evaluate_run(out, data, protocol, compute)))
+    print(f"Guessing scores {100 / ways:.0f}%.")
+    if args.data is None:
+        print("These images are synthetic, so this accuracy says nothing about real photos.")
+
+
+def _has_fast_gpu() -> bool:
+    return torch.cuda.is_available() and not why_not("triton", torch.device("cuda"), torch.float32)

@@ -1,0 +1,1 @@
+"""The papers' accuracy tables: their published figures, and training and testing their rows."""

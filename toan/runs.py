@@ -1,0 +1,133 @@
+"""The run folder: a JSON configuration and safetensors weights. Nothing is unpickled.
+
+Every release opens the runs of all earlier ones. So keys may be added, and readers ignore those
+that they don't know, but changing the meaning of a key, a tensor or a model option's default needs
+a new FORMAT and code here that still reads the old one.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from toan.errors import InputError
+from toan.models import FewShotModel, create_model
+
+FORMAT = 1
+CONFIG = "config.json"
+WEIGHTS = "weights.safetensors"
+PARTIAL = ".partial"
+
+# What every configuration holds, whatever else it does.
+_REQUIRED = {
+    "model": dict,
+    "model.name": str,
+    "training": dict,
+    "training.episodes": int,
+    "training.seed": int,
+    "data": dict,
+    "data.cropped": bool,
+    "split": dict,
+    "split.source": str,
+    "split.train": list,
+    "split.val": list,
+    "split.test": list,
+}
+
+
+def load(run: str | os.PathLike[str], *, backend: str = "auto") -> FewShotModel:
+    """The model of a run folder with its chosen weights, on the CPU and in eval mode."""
+    run = Path(run).expanduser()
+    options = read_config(run)["model"]
+    try:
+        with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away
+            model = create_model(**options, backend=backend, pretrained=False)
+    except InputError as error:
+        raise InputError(f"can't build the model of {run / CONFIG}: {error}") from None
+    weights, _ = read_weights(run)
+    restore(model.state_dict(), weights, run / WEIGHTS)
+    return model.eval()
+
+
+def read_config(run: Path) -> dict[str, Any]:
+    path = run / CONFIG
+    if not path.is_file():
+        cause = f"it has no {CONFIG}" if run.is_dir() else "there is no such folder"
+        raise InputError(f"{run} is not a run: {cause}. Give a folder that `toan train` wrote")
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    version = config.get("format") if isinstance(config, dict) else None
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} is not a run's configuration: it has no format version")
+    if version > FORMAT:
+        raise InputError(
+            f"{run} has format {version}, and this release reads up to {FORMAT}: upgrade toan"
+        )
+    for key, kind in _REQUIRED.items():
+        section, _, name = key.partition(".")
+        if not isinstance(config[section].get(name) if name else config.get(section), kind):
+            raise InputError(f"{path} is damaged: {key} is missing or not a {kind.__name__}")
+    return config
+
+
+def read_weights(run: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A run's chosen weights, and the episode and validation accuracy that they come from."""
+    if not (run / WEIGHTS).exists():
+        raise InputError(
+            f"{run} has no {WEIGHTS}. If its training was stopped, `toan train --resume` writes it"
+        )
+    return read_tensors(run / WEIGHTS)
+
+
+def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of a file, and the notes that `write_tensors` stored beside them."""
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            notes = json.loads((file.metadata() or {}).get("toan", "{}"))
+            return {name: file.get_tensor(name) for name in file.keys()}, notes  # noqa: SIM118
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+
+
+def restore(target: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: Path) -> None:
+    """Copy in place: CUDA graphs hold the target's addresses, and Adam relies on its strides."""
+    for name in sorted(target.keys() | stored.keys()):
+        want, got = (list(d[name].shape) if name in d else "absent" for d in (target, stored))
+        if want != got:
+            raise InputError(
+                f"{path} doesn't fit the model in {CONFIG}: "
+                f"{name} is {got} in the file and {want} in the model"
+            )
+    for name, tensor in target.items():
+        tensor.copy_(stored[name])
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
+    dense = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # One key only: safetensors orders several at random, and equal runs should be equal files.
+    _replace(path, safetensors.torch.save(dense, {"toan": json.dumps(notes)}))
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    _replace(path, json.dumps(content, indent=2).encode() + b"\n")
+
+
+def _replace(path: Path, content: bytes) -> None:
+    """Whatever stops the process or the machine, `path` is the old file or the new one."""
+    partial = path.with_name(path.name + PARTIAL)
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

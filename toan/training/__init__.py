@@ -1,0 +1,1 @@
+"""Episodic training. `loop.train` is the place to start reading."""

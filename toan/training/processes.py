@@ -1,0 +1,81 @@
+"""Where a run computes: one device, or under torchrun one device for each process."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from toan.errors import InputError
+from toan_kernels.backends import why_not
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How to compute. Unlike a run's settings, all of it may change when the run is resumed."""
+
+    backend: str = "auto"
+    device: str = "auto"
+    graphs: bool = True
+
+    def select_device(self) -> torch.device:
+        name = self.device
+        if name == "auto":
+            name = "cuda" if torch.cuda.is_available() else "cpu"
+        present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+        present += ["mps"] * torch.backends.mps.is_available()
+        if name == "cuda":
+            name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        if name not in present:
+            raise InputError(f"there is no device {name!r}; --device may be {', '.join(present)}")
+        device = torch.device(name)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        fast = self.backend in ("triton", "cpu")
+        if fast and (reason := why_not(self.backend, device, torch.float32)):
+            raise InputError(f"the {self.backend} back end can't run: {reason}")
+        return device
+
+
+@dataclass(frozen=True)
+class Processes:
+    """The processes of one run. The first, the leader, validates and writes the run folder."""
+
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def leader(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        """The sum of a CPU tensor over all processes. It goes through gloo, so no GPU waits."""
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(torch.tensor(int(flag))))
+
+    def agree(self, number: int) -> bool:
+        return not self.any(int(self.sum(torch.tensor(number))) != number * self.count)
+
+
+def launched_processes() -> int:
+    return int(os.environ["WORLD_SIZE"]) if "LOCAL_RANK" in os.environ else 1
+
+
+@contextmanager
+def join(device: torch.device, graphs: bool) -> Iterator[Processes]:
+    if launched_processes() == 1:
+        yield Processes()
+        return
+    if device.type == "cuda" and graphs:
+        # PyTorch's CUDA notes require this of a graph that holds DistributedDataParallel.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    yield Processes(dist.get_rank(), dist.get_world_size())
+    # Only after success: it can wait for peers, and a failed process must exit to free them.
+    dist.destroy_process_group()

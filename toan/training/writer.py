@@ -1,0 +1,148 @@
+"""Writing a run folder so that a stop at any moment loses only the episodes since the last save.
+
+The checkpoint is the one record of progress, and is replaced atomically. The weights file is made
+from it, and the metrics are cut back to the length that it names.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from toan import runs
+from toan.errors import InputError
+
+CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.jsonl"
+TENSORBOARD = "tensorboard"
+
+
+@dataclass
+class Progress:
+    """The notes of a checkpoint."""
+
+    episode: int = 0
+    seconds: float = 0.0
+    metrics_bytes: int = 0
+    best_episode: int | None = None
+    best_accuracy: float | None = None
+    computed_with: dict[str, Any] = field(default_factory=dict)
+
+
+def _section(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+
+
+def read_checkpoint(run: Path, state: Mapping[str, Tensor]) -> tuple[Progress, dict[str, Tensor]]:
+    """Copy a checkpoint into `state`. Returns its progress, and its best weights so far."""
+    path = run / CHECKPOINT
+    if not path.exists():
+        if (run / runs.WEIGHTS).exists():
+            raise InputError(f"{run} has weights but no {CHECKPOINT}, so it can't be resumed")
+        return Progress(), {}
+    tensors, notes = runs.read_tensors(path)
+    try:
+        progress = Progress(**{key: notes[key] for key in asdict(Progress())})
+    except KeyError as error:
+        raise InputError(f"{path} is damaged: its header has no {error}") from None
+    best = {name: tensors.pop(name).clone() for name in list(tensors) if name.startswith("best/")}
+    runs.restore(state, tensors, path)
+    return progress, best
+
+
+class RunWriter:
+    """Holds a run folder, and its lock, for the length of a `with` block.
+
+    If a new run fails before its first checkpoint, the folder is left as it was found.
+    """
+
+    def __init__(self, run: Path, resume: bool) -> None:
+        self.run, self.saved_episode = run, 0
+        self.board: Any = None
+        self.new = not (resume and (run / runs.CONFIG).exists())
+        if run.exists() and not run.is_dir():
+            raise InputError(f"--out {run} is a file; give a new folder")
+        if not self.new:
+            runs.read_config(run)
+        elif (run / runs.CONFIG).exists():
+            raise InputError(f"{run} already holds a run: add --resume, or choose another --out")
+        elif run.exists() and not all(map(_is_leftover, run.iterdir())):
+            raise InputError(f"{run} holds files that aren't a run's; give a new folder as --out")
+        self.made_folder = not run.exists()
+        run.mkdir(parents=True, exist_ok=True)
+        self.metrics = (run / METRICS).open("ab")
+        try:
+            fcntl.flock(self.metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.metrics.close()
+            raise InputError(f"another process is training {run}") from None
+
+    def __enter__(self) -> "RunWriter":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with suppress(OSError):  # a failure to write has been reported, and would only repeat
+            if self.board:
+                self.board.close()
+        if self.new and not (self.run / CHECKPOINT).exists():
+            shutil.rmtree(self.run / TENSORBOARD, ignore_errors=True)
+            (self.run / METRICS).unlink(missing_ok=True)
+            (self.run / runs.CONFIG).unlink(missing_ok=True)
+            if self.made_folder:
+                with suppress(OSError):  # someone else's file has appeared in it
+                    self.run.rmdir()
+        with suppress(OSError):
+            self.metrics.close()
+
+    def start(
+        self, config: Mapping[str, Any], progress: Progress, state: Mapping[str, Tensor]
+    ) -> None:
+        """Bring the folder into line with the checkpoint that training goes on from."""
+        self.saved_episode = progress.episode
+        runs.write_json(self.run / runs.CONFIG, config)
+        self.metrics.truncate(min(progress.metrics_bytes, (self.run / METRICS).stat().st_size))
+        if progress.episode:
+            self._write_weights(progress, state)
+        with suppress(ImportError):
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(self.run / TENSORBOARD, purge_step=progress.episode + 1)
+
+    def log(self, episode: int, values: Mapping[str, float]) -> None:
+        self.metrics.write(json.dumps({"episode": episode, **values}).encode() + b"\n")
+        self.metrics.flush()
+        if self.board:
+            for name, value in values.items():
+                self.board.add_scalar(name, value, episode)
+
+    def save(self, progress: Progress, state: Mapping[str, Tensor]) -> None:
+        if self.board:
+            self.board.flush()
+        os.fsync(self.metrics.fileno())
+        progress.metrics_bytes = os.fstat(self.metrics.fileno()).st_size
+        runs.write_tensors(self.run / CHECKPOINT, state, asdict(progress))
+        self.saved_episode = progress.episode
+        self._write_weights(progress, state)
+
+    def _write_weights(self, progress: Progress, state: Mapping[str, Tensor]) -> None:
+        runs.write_tensors(
+            self.run / runs.WEIGHTS,
+            _section(state, "best/") or _section(state, "model/"),
+            {
+                "episode": progress.best_episode or progress.episode,
+                "val_accuracy": progress.best_accuracy,
+            },
+        )
+
+
+def _is_leftover(path: Path) -> bool:
+    """Whether a run that was killed before it wrote its configuration can have left this."""
+    empty_metrics = path.name == METRICS and path.stat().st_size == 0
+    return empty_metrics or path.name == runs.CONFIG + runs.PARTIAL
