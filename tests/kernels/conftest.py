@@ -1,0 +1,65 @@
+"""Runs a test on every back end that this machine has. Select with `-k cpu` or `-k triton`.
+
+`target` is every instruction set and type. `fast` is one float32 target for each fast back end,
+for tests of the code above the kernels. `simd` and `gpu` are the C++ and CUDA parts of `target`.
+"""
+
+import importlib.util
+
+import pytest
+import torch
+
+from .accuracy import Target
+
+
+def _simd_targets():
+    try:
+        cpu = importlib.import_module("toan_kernels.cpu")
+    except ImportError:
+        return [Target("cpu")]  # these tests then fail with the reason; the Triton ones still run
+    return [Target("cpu", instruction_set=name) for name in cpu.instruction_sets()]
+
+
+def _triton_targets():
+    if importlib.util.find_spec("triton") is None:
+        return []
+    if not torch.cuda.is_available():
+        # The interpreter's bfloat16 is wrong, and its TF32 is float32.
+        return [Target("triton", "cpu", dtype) for dtype in (torch.float32, torch.float16)]
+    dtypes = (torch.float32, torch.float16, torch.bfloat16)
+    return [Target("triton", "cuda", d) for d in dtypes] + [Target("triton", "cuda", tf32=True)]
+
+
+SIMD, TRITON = _simd_targets(), _triton_targets()
+NO_GPU = pytest.param(Target("triton", "cuda"), marks=pytest.mark.skip(reason="needs a GPU"))
+
+
+def _fixture(targets):
+    @pytest.fixture(params=targets, ids=str)
+    def fixture(request, monkeypatch):
+        target = request.param
+        if target.instruction_set:
+            monkeypatch.setenv("TOAN_CPU_ISA", target.instruction_set)
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        before = matmul.allow_tf32, cudnn.allow_tf32
+        matmul.allow_tf32 = cudnn.allow_tf32 = target.tf32
+        yield target
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+    return fixture
+
+
+target = _fixture(SIMD + TRITON)
+fast = _fixture(SIMD[:1] + TRITON[:1])
+simd = _fixture(SIMD)
+gpu = _fixture(TRITON if torch.cuda.is_available() else [NO_GPU])
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory():
+    """torch.empty returns NaN, so an element that no kernel wrote shows in the results."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.manual_seed(0)
+    yield
+    torch.use_deterministic_algorithms(before)

@@ -1,0 +1,127 @@
+"""Which back end runs, what is said when one can't, and what the package imports."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import toan_kernels as tk
+
+from .accuracy import check
+from .cases import PATHS, Case
+from .test_autograd import CustomCalls
+
+CASE = Case("tomm")
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=Path(tk.__file__).parents[1],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def backends_run(case, backend, tensors):
+    with CustomCalls() as mode:
+        case(backend, **tensors)
+    return [args[-1] for _, args, _ in mode.calls]
+
+
+@pytest.mark.filterwarnings("error:toan_kernels")
+@pytest.mark.parametrize("case", PATHS.values(), ids=PATHS)
+def test_auto_takes_the_fast_back_end_in_one_call(fast, case):
+    tensors = fast.place(case.tensors())
+    assert backends_run(case, "auto", tensors) == ["cpu" if fast.device == "cpu" else "triton"]
+    assert backends_run(case, fast.backend, tensors) == [fast.backend]
+
+
+@pytest.mark.filterwarnings("error:toan_kernels")
+@pytest.mark.parametrize("where", [torch.float64, "meta"], ids=str)
+def test_auto_takes_the_reference_quietly_where_no_fast_path_exists(where):
+    tensors = {name: x.float().to(where) for name, x in CASE.tensors().items()}
+    assert backends_run(CASE, "auto", tensors) == []
+
+
+@pytest.mark.parametrize(("where", "reason"), [(torch.float64, "float64"), ("meta", "on meta")])
+def test_a_named_back_end_says_why_it_cannot_run(fast, where, reason):
+    tensors = {name: x.to(where) for name, x in fast.place(CASE.tensors()).items()}
+    with pytest.raises(RuntimeError, match=f"{fast.backend} back end can't run.*{reason}"):
+        CASE(fast.backend, **tensors)
+
+
+def test_unknown_back_end():
+    with pytest.raises(ValueError, match=r"backend must be one of.*'reference'.*got 'cuda'"):
+        CASE("cuda", **CASE.tensors())
+
+
+def test_unknown_instruction_set(simd, monkeypatch):
+    monkeypatch.setenv("TOAN_CPU_ISA", "mmx")
+    with pytest.raises((ValueError, RuntimeError), match="mmx") as error:
+        CASE("cpu", **simd.place(CASE.tensors()))
+    assert simd.instruction_set in str(error.value)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("case", PATHS.values(), ids=PATHS)
+def test_half_precision(simd, case, dtype):
+    check(replace(simd, dtype=dtype), case)
+
+
+WITHOUT_THE_EXTENSION = """
+import importlib.abc, sys, warnings
+
+class Unbuilt(importlib.abc.MetaPathFinder):
+    def find_spec(self, name, path, target=None):
+        if name.startswith("toan_kernels."):
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            if spec and isinstance(spec.loader, importlib.machinery.ExtensionFileLoader):
+                raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Unbuilt())
+import torch, toan_kernels as tk
+
+query, key = torch.randn(1, 4, 2, 2), torch.randn(1, 1, 4, 2, 2)
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for _ in range(3):
+        assert torch.equal(tk.tomm(query, key), tk.tomm(query, key, backend="reference"))
+print(*(f"warning: {warning.message}" for warning in caught), sep="\\n")
+try:
+    tk.tomm(query, key, backend="cpu")
+except RuntimeError as error:
+    print("error:", error)
+"""
+
+
+def test_without_the_extension_auto_warns_once_and_cpu_raises():
+    warning, error = python("-c", WITHOUT_THE_EXTENSION).splitlines()
+    assert warning.startswith("warning:") and "reference" in warning and "not built" in warning
+    assert error.startswith("error:") and "not built" in error
+
+
+def test_import_loads_nothing_beyond_pytorch():
+    code = """
+import sys, numpy, torch
+before = set(sys.modules)
+import toan_kernels
+print(*{name.split(".")[0] for name in sys.modules.keys() - before})
+"""
+    loaded = set(python("-c", code).split())
+    assert "toan_kernels" in loaded
+    assert not loaded & {"toan", "PIL", "safetensors", "scipy", "matplotlib", "tqdm", "triton"}
+
+
+def test_self_check_lists_cpu_and_says_why_triton_is_missing():
+    output = python("-m", "toan_kernels", TRITON_INTERPRET="0", CUDA_VISIBLE_DEVICES="")
+    assert "reference" in output
+    assert any("cpu" in line and "ok" in line.lower() for line in output.splitlines())
+    assert any("triton" in line and "CUDA" in line for line in output.splitlines())

@@ -1,0 +1,78 @@
+"""What only a GPU can show: races, graph capture, streams, a second device."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import toan_kernels as tk
+
+from .accuracy import assert_same_bits, check, differentiate
+from .cases import PATHS, Case
+
+PAPER = dict(size=(19, 19), key_channels=64, channels=64, groups=4, bilinear_dim=256, ways=5)
+
+every_path = pytest.mark.parametrize("case", PATHS.values(), ids=PATHS)
+
+
+def _square_sum(out):
+    return out.float().square().sum() / 64  # made on the device, as capture requires
+
+
+@every_path
+def test_repeats_give_the_same_bits(gpu, case):
+    case = replace(case, queries=25, conv=case.conv and 64, biases=(), **PAPER)
+    tensors = gpu.place({name: torch.randn(shape) / 4 for name, shape in case.shapes().items()})
+    first = differentiate(case, "triton", tensors, loss=_square_sum)
+    for _ in range(30):
+        assert_same_bits(differentiate(case, "triton", tensors, loss=_square_sum), first)
+
+
+def capture(step):
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.current_stream().wait_stream(stream)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step()
+    return graph, results
+
+
+@every_path
+def test_graph_replay_follows_new_inputs(gpu, case):
+    static = gpu.place(case.tensors())
+    graph, results = capture(lambda: differentiate(case, "triton", static, loss=_square_sum))
+    for name, tensor in replace(case, seed=1).tensors().items():
+        static[name].copy_(tensor)
+    graph.replay()
+    assert_same_bits(results, differentiate(case, "triton", static, loss=_square_sum))
+
+
+def test_graph_replay_follows_new_labels_and_survives_bad_ones(gpu):
+    tensors = gpu.place(Case("tomm", labels=(0, 1, 1, 0)).tensors())
+    labels = torch.tensor([0, 1, 1, 0], device="cuda")
+
+    def step():
+        def tomm(backend, **tensors):
+            return tk.tomm(**tensors, labels=labels, ways=2, backend=backend)
+
+        return differentiate(tomm, "triton", tensors, loss=_square_sum)
+
+    graph, results = capture(step)
+    for values in ([2**40, -(2**40), 2, -1], [0, 0, 0, 0], [1, 1, 0, 1]):
+        labels.copy_(torch.tensor(values))
+        graph.replay()
+        torch.cuda.synchronize()  # an access out of bounds would raise here
+    assert_same_bits(results, step())
+
+
+@every_path
+def test_tensors_on_another_device_than_the_current_one(gpu, case):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with torch.cuda.device(0):
+        got = check(replace(gpu, device="cuda:1"), case)
+        assert torch.cuda.current_device() == 0
+    assert {result.device.index for result in got.values()} == {1}
