@@ -82,7 +82,7 @@ def episode_accuracies(
 
     run = graphs.capture(score, device, warmup=2) if graphed else score
     results, step = [], max(1, ENCODER_PIXELS // model.image_size**2)
-    with progress_bar("evaluating", episodes, leave=False, delay=1) as bar:
+    with progress_bar("evaluating", episodes, leave=False, disable=None) as bar:
         for block in _blocks(rows, capacity):
             used, places = block.unique(return_inverse=True)
             for some, target in zip(used.split(step), store[: len(used)].split(step), strict=True):

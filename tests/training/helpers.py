@@ -77,7 +77,9 @@ def assert_same_training(run, expected):
 def start_process(target, *args):
     """A real process, forked from a server that has already paid for the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["toan.cli", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(
+        ["toan.cli", "torch._dynamo", "torch.utils.tensorboard", "pytest"]
+    )
     process = context.Process(target=target, args=args, daemon=True)
     process.start()
     return process

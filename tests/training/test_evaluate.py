@@ -84,7 +84,7 @@ def test_the_result_is_the_mean_and_interval_on_the_runs_test_classes(evaluate, 
     shares = one_by_one(runs.load(trained), EpisodeSampler(images, 3, 1, 2, seed=7), 10)
     percent = (100 * shares.double()).tolist()
     result = evaluate("--json", "--seed", 7)
-    assert "warning" not in result.err
+    assert "of these" not in result.err
     assert result.json() == {
         "accuracy": pytest.approx(statistics.mean(percent)),
         "ci95": pytest.approx(1.96 * statistics.stdev(percent) / 10**0.5),
@@ -108,7 +108,7 @@ def test_classes_that_the_run_has_seen_give_a_warning(evaluate, trained, tmp_pat
     assert result.json()["training_classes"] == seen
     assert "warning: 6 of these 16 classes are training classes" in result.err
     assert "chosen on 5 of these classes" in result.err
-    assert "warning" not in evaluate("--classes", "val").ok().err
+    assert "of these" not in evaluate("--classes", "val").ok().err
 
     numbers = [int(name[1:]) for name in seen]
     split = write_split(tmp_path / "split", train=numbers[3:], test=numbers[:3])

@@ -89,10 +89,10 @@ def test_a_table_is_printed_beside_the_published_figures(command, data, tmp_path
 
 def test_a_row_that_tables_share_is_trained_and_tested_once(command, data, tmp_path, monkeypatch):
     first = command("III", data, *SHORT, "--shots", 1, "--rows", "TOAN").ok()
-    before = {k: v for k, v in snapshot(tmp_path).items() if "tensorboard" not in k.parts}
+    before = snapshot(tmp_path)
     monkeypatch.delattr(experiment, "evaluate_run")
     second = command("VIII", data, *SHORT, "--shots", 1, "--rows", "ConvNet-64").ok()
-    assert {k: v for k, v in snapshot(tmp_path).items() if "tensorboard" not in k.parts} == before
+    assert snapshot(tmp_path) == before
     assert first.out.splitlines()[3].split()[1:] == second.out.splitlines()[3].split()[1:]
 
 

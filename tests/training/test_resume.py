@@ -1,7 +1,9 @@
 """A run that was stopped, in any way, ends as one that never was."""
 
 import errno
+import io
 import itertools
+import multiprocessing
 import os
 import resource
 import shutil
@@ -102,6 +104,14 @@ def test_a_signal_saves_first(train, trained, after_episode, tmp_path, number):
     assert read_metrics(tmp_path / "run") == read_metrics(trained)
 
 
+def test_a_signal_in_the_last_save_is_not_lost(train, monkeypatch):
+    save = RunWriter.save
+    monkeypatch.setattr(
+        RunWriter, "save", lambda *a: (signal.raise_signal(signal.SIGINT), save(*a))
+    )
+    train("--episodes", 2).fails("interrupted", "episode 2", status=130)
+
+
 def test_a_model_that_draws_random_numbers_resumes_alike(
     train, after_episode, tmp_path, monkeypatch
 ):
@@ -183,25 +193,31 @@ def test_one_process_at_a_time(train, stopped):
         train("--resume").fails("another process")
 
 
-def train_until_the_disk_fills(args, threads, environment, log):
-    """After the first save, the system refuses to let a file grow to a checkpoint's size."""
+def train_until_the_disk_fills(args, threads, environment, size, log):
+    """After the first save, the system refuses to let a file grow past `size`."""
     os.environ.update(environment)
     torch.set_num_threads(threads)
-    save, limit = RunWriter.save, (100_000, 100_000)
+    save, limit = RunWriter.save, (size, size)
     RunWriter.save = lambda *a: (save(*a), resource.setrlimit(resource.RLIMIT_FSIZE, limit))
-    with log.open("w") as sys.stderr:
-        status = main(args)
-    os._exit(status)
+    sys.stderr = io.StringIO()
+    status = main(args)
+    log.send(sys.stderr.getvalue())
+    sys.exit(status)
 
 
-def test_a_full_disk_keeps_the_last_checkpoint(train, data, trained, tmp_path):
-    run, log = tmp_path / "run", tmp_path / "log"
+# The first to fail is the checkpoint, or the third line of metrics and TensorBoard's file.
+@pytest.mark.parametrize("size", [100_000, 300])
+def test_a_full_disk_keeps_the_last_checkpoint(train, data, trained, tmp_path, size):
+    run, (log, sender) = tmp_path / "run", multiprocessing.Pipe(duplex=False)
     args = ["train", str(data), "--out", str(run), *TINY]
     threads, environment = torch.get_num_threads(), dict(os.environ)
     assert (
-        exit_code(start_process(train_until_the_disk_fills, args, threads, environment, log)) == 1
+        exit_code(
+            start_process(train_until_the_disk_fills, args, threads, environment, size, sender)
+        )
+        == 1
     )
-    message = log.read_text().splitlines()[-1]
+    message = log.recv().splitlines()[-1]
     assert os.strerror(errno.EFBIG) in message
     assert "checkpoint of episode 2" in message
     assert not list(run.glob("*.partial"))

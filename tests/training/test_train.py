@@ -21,6 +21,7 @@ from toan import runs
 from toan.data import EpisodeSampler, load_images, open_dataset
 from toan.models import MODELS, create_model
 from toan.training.settings import Settings
+from toan.training.step import TrainStep
 
 
 def test_defaults_are_the_papers_protocol():
@@ -66,13 +67,19 @@ def test_it_learns(train, toan, data, tmp_path):
     assert result["accuracy"] - 2 * result["ci95"] > 100 / 3
 
 
-def test_the_best_validation_is_kept(train, toan, data, tmp_path):
+def test_the_best_validation_is_kept(train, toan, data, tmp_path, monkeypatch):
+    def step(self, episode, call=TrainStep.__call__):
+        call(self, episode)
+        if episode >= 8:  # from here on the model only guesses
+            self.state()["model/score.output.weight"].zero_()
+
+    monkeypatch.setattr(TrainStep, "__call__", step)
     run = tmp_path / "run"
-    train("--episodes", 11, "--val-every", 2, "--lr", 0.03).ok()
+    train("--episodes", 11, "--val-every", 2).ok()
     scores = {m["episode"]: m["val_accuracy"] for m in read_metrics(run) if "val_accuracy" in m}
     assert list(scores) == [2, 4, 6, 8, 10, 11]
     best = max(scores, key=scores.get)
-    assert best != 11, "these settings no longer tell the best weights from the last"
+    assert best != 11
     result = toan("evaluate", run, data, *EPISODE, "--classes", "val", "--episodes", 6, "--json")
     assert result.json()["trained_episodes"] == best
     assert result.json()["accuracy"] == scores[best]

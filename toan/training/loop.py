@@ -144,8 +144,10 @@ def _loop(
                 if save:
                     writer.save(progress, step.state() | best)
                 bar.set_postfix(shown, refresh=False)
-            if stopping and done < settings.episodes:
-                raise Stopped(f"interrupted. {_kept(writer)}", status=130)
+            if stopping:
+                break
+    if processes.any(stop.is_set()):
+        raise Stopped(f"interrupted. {_kept(writer)}", status=130)
 
 
 @contextmanager

@@ -83,6 +83,8 @@ class RunWriter:
         except BlockingIOError:
             self.metrics.close()
             raise InputError(f"another process is training {run}") from None
+        except OSError:
+            pass  # some clusters' file systems have no locks
 
     def __enter__(self) -> "RunWriter":
         return self
@@ -110,6 +112,8 @@ class RunWriter:
         self.metrics.truncate(min(progress.metrics_bytes, (self.run / METRICS).stat().st_size))
         if progress.episode:
             self._write_weights(progress, state)
+        if progress.episode == config["training"]["episodes"]:
+            return
         with suppress(ImportError):
             from torch.utils.tensorboard import SummaryWriter
 
