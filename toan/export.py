@@ -1,0 +1,61 @@
+"""A model as an ONNX file, through the reference ops."""
+
+import copy
+import importlib
+import os
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from toan.errors import InputError
+from toan.models import FewShotModel
+from toan.models.create import set_backend
+
+
+class _Episode(nn.Module):
+    """The exported signature: no labels, and scores beside the logits."""
+
+    def __init__(self, model: FewShotModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.model(support, None, query)
+        return logits, self.model.scores(logits)
+
+
+def export_onnx(model: FewShotModel, path: str | os.PathLike[str], ways: int, shots: int) -> None:
+    """Write `model`, in eval mode and float32, to one ONNX file. The model itself is untouched.
+
+    Inputs: `support` [ways, shots, 3, H, W] and `query` [queries, 3, H, W], in [0, 1], for any
+    number of queries. Outputs: `logits` and `scores`, both [queries, ways].
+    """
+    path = Path(path)
+    for name, value in (("ways", ways), ("shots", shots)):
+        if type(value) is not int or value < 1:
+            raise InputError(f"{name} must be a positive integer, got {value!r}")
+    if path.is_dir() or not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: it must be a file in a folder that exists")
+    try:
+        importlib.import_module("onnxscript")
+    except ImportError as error:
+        raise InputError(
+            f"ONNX export needs the extra 'onnx': pip install 'toan[onnx]' ({error})"
+        ) from error
+
+    episode = _Episode(copy.deepcopy(model)).to("cpu", torch.float32).eval()
+    set_backend(episode, "reference")
+    image = (3, model.image_size, model.image_size)
+    # Two queries: the tracer takes a size of 1 for a constant.
+    example = torch.zeros(ways, shots, *image), torch.zeros(2, *image)
+    torch.onnx.export(
+        episode,
+        example,
+        path,
+        input_names=["support", "query"],
+        output_names=["logits", "scores"],
+        dynamic_shapes={"support": None, "query": {0: "queries"}},
+        external_data=False,
+        verbose=False,
+    )

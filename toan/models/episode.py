@@ -1,0 +1,102 @@
+"""An episode's tensors: checks on them, and blocks of them that fit in memory."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from toan.errors import InputError
+
+
+def check_maps(
+    name: str, x: Tensor, axes: str, shape: tuple[int, ...], device: torch.device
+) -> None:
+    """`x` must be floats [*axes, *shape] on `device`; each letter of `axes` is a non-empty axis."""
+    if not isinstance(x, Tensor):
+        raise InputError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
+    if tuple(x.shape[len(axes) :]) != shape or any(n == 0 for n in x.shape):
+        wanted = ", ".join([*axes, *map(str, shape)])
+        raise InputError(f"{name} must have shape [{wanted}] and not be empty, got {list(x.shape)}")
+    if not x.is_floating_point():
+        raise InputError(f"{name} must be floats (images in [0, 1]), got {x.dtype}")
+    if x.device != device:
+        raise InputError(f"{name} is on {x.device}, but the model is on {device}")
+
+
+def check_episode(
+    support: Tensor,
+    labels: Tensor | None,
+    query: Tensor,
+    ways: int | None,
+    shape: tuple[int, ...],
+    device: torch.device,
+) -> tuple[Tensor | None, int]:
+    """Check images or features of the given shape. Returns int64 labels on `device`, and C."""
+    if ways is not None and (not isinstance(ways, int) or ways < 1):
+        raise InputError(f"ways must be a positive integer, got {ways!r}")
+    if labels is None:
+        episodes = "E" if getattr(support, "ndim", 0) == 6 else ""
+        check_maps("support (without labels)", support, episodes + "CK", shape, device)
+        check_maps("query", query, episodes + "P", shape, device)
+        if episodes and len(support) != len(query):
+            raise InputError(f"support has {len(support)} episodes, but query has {len(query)}")
+        if ways not in (None, support.shape[-5]):
+            raise InputError(f"ways is {ways}, but support has {support.shape[-5]} classes")
+        return None, support.shape[-5]
+
+    check_maps("support (with labels)", support, "S", shape, device)
+    check_maps("query", query, "P", shape, device)
+    labels = check_labels("labels", labels, support.shape[0], device)
+    if ways is not None and torch.compiler.is_compiling():
+        return labels, ways
+    present = labels.unique().tolist()
+    ways = ways or max(present[-1] + 1, 1)
+    check_range("labels", present[0], present[-1], ways)
+    if len(present) < ways:
+        missing = next(t for t, label in enumerate([*present, None]) if t != label)
+        raise InputError(f"labels must name every class from 0 to {ways - 1}, but lack {missing}")
+    return labels, ways
+
+
+def check_labels(name: str, labels: Tensor, count: int, device: torch.device) -> Tensor:
+    """One integer for each of `count` images, as int64 on `device`."""
+    if not isinstance(labels, Tensor):
+        raise InputError(f"{name} must be a torch.Tensor, got {type(labels).__name__}")
+    if labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool:
+        raise InputError(f"{name} must be integers, got {labels.dtype}")
+    if labels.shape != (count,):
+        raise InputError(
+            f"{name} must have shape [{count}], one an image, got {list(labels.shape)}"
+        )
+    return labels.to(device, torch.int64)
+
+
+def check_range(name: str, lowest: int, highest: int, ways: int) -> None:
+    if lowest < 0 or highest >= ways:
+        got = lowest if lowest < 0 else highest
+        raise InputError(f"{name} must be from 0 to {ways - 1} for {ways} classes, got {got}")
+
+
+def class_blocks(
+    support: Tensor, labels: Tensor | None, ways: int, queries: int, pairs: int
+) -> Iterator[tuple[Tensor, Tensor | None, int, int]]:
+    """Cut an episode into blocks of about `pairs` (query, support image) pairs.
+
+    Yields (support, labels, ways, queries a block) for runs of whole classes, in order. Blocks
+    are near square, so that work on one image alone is shared by many pairs.
+    """
+    shots = [support.shape[1]] * ways if labels is None else labels.bincount().tolist()
+    limit = pairs // min(queries, math.isqrt(pairs))
+    start = 0
+    while start < ways:
+        stop, images = start + 1, shots[start]
+        while stop < ways and images + shots[stop] <= limit:
+            stop, images = stop + 1, images + shots[stop]
+        step = max(1, pairs // images)
+        if labels is None:
+            yield support[start:stop], None, stop - start, step
+        else:
+            chosen = (labels >= start) & (labels < stop)
+            yield support[chosen], labels[chosen] - start, stop - start, step
+        start = stop

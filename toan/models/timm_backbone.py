@@ -1,0 +1,81 @@
+"""Backbones from timm, convolutional or ViT, as encoders."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from toan.errors import InputError
+from toan.models.encode import Encoder
+
+
+class TimmBackbone(nn.Module):
+    """A timm model's last feature map [N, c, h, w], or its own pooled features [N, c, 1, 1]."""
+
+    def __init__(self, net: nn.Module, pooled: bool) -> None:
+        super().__init__()
+        self.net: Any = net
+        self.pooled = pooled
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.pooled:
+            return self.net(x)[..., None, None]
+        x = self.net.forward_features(x)
+        if x.ndim == 3:  # tokens [N, prefix + hw, c]; the class and register tokens have no place
+            x = x[:, getattr(self.net, "num_prefix_tokens", 0) :]
+            side = math.isqrt(x.shape[1])
+            return x.unflatten(1, (side, side)).movedim(-1, 1)
+        return x.movedim(-1, 1) if getattr(self.net, "output_fmt", None) == "NHWC" else x
+
+
+def timm_encoder(
+    name: str, image_size: int | None, *, pooled: bool, frozen: bool, pretrained: bool
+) -> Encoder:
+    """The encoder for `backbone="timm:NAME"`; `image_size` defaults to the backbone's own."""
+    try:
+        import timm
+    except ImportError as error:
+        raise InputError(
+            f"backbone 'timm:{name}' needs the extra 'timm': pip install 'toan[timm]' ({error})"
+        ) from error
+
+    # Only models in timm's own registry can be rebuilt offline. The Hub lists them as timm/NAME.
+    name = name.removeprefix("timm/")
+    try:
+        published = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
+    except RuntimeError as error:
+        raise InputError(f"backbone 'timm:{name}': {error} See timm.list_pretrained().") from error
+    if published is None:
+        raise InputError(
+            f"backbone 'timm:{name}' is not in timm {timm.__version__}; "
+            "use a name from timm.list_pretrained(), such as 'timm:resnet18.a1_in1k'"
+        )
+
+    image_size = image_size or published.input_size[-1]
+    sized = {"img_size": image_size} if published.fixed_input_size else {}
+    try:
+        net = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+        backbone = TimmBackbone(net, pooled).eval()
+        probe = torch.zeros(1, 3, image_size, image_size)
+        with torch.no_grad():
+            _, c, h, w = backbone(probe).shape
+        if not pooled and not frozen:
+            _freeze_head(net, probe)
+    except (OSError, RuntimeError, AssertionError) as error:
+        raise InputError(
+            f"backbone 'timm:{name}' could not be loaded for image_size={image_size}: {error}"
+        ) from error
+    return Encoder(backbone, image_size, (c, h, w), published.mean, published.std, frozen)
+
+
+def _freeze_head(net: Any, probe: Tensor) -> None:
+    """Layers after the last map never get a gradient, and distributed training would wait."""
+    with torch.no_grad():
+        features = net.forward_features(probe)
+    pooled = net.forward_head(features)
+    if pooled.requires_grad:
+        pooled.sum().backward()
+    for parameter in net.parameters():
+        if parameter.grad is not None:
+            parameter.requires_grad_(False).grad = None
