@@ -4,11 +4,11 @@ import argparse
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from toan.models.create import BACKENDS
 from toan.training.processes import Compute
 from toan.training.settings import Settings
+from toan_kernels.backends import Backend
 
 DATA_HELP = "a folder of class folders, or CUB, Stanford Dogs, Stanford Cars or NABirds as shipped"
 SPLIT_HELP = "a split's name, such as cub_dn4, or a folder with train.txt, val.txt and test.txt"
@@ -60,7 +60,9 @@ def add_crop(parser: argparse._ActionsContainer, default: str) -> None:
 
 def add_compute(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("computing")
-    group.add_argument("--backend", choices=BACKENDS, default="auto", help="of the ops (auto)")
+    group.add_argument(
+        "--backend", choices=get_args(Backend), default="auto", help="of the ops (auto)"
+    )
     group.add_argument(
         "--device", default="auto", help="cpu, cuda, cuda:N or mps (CUDA if present)"
     )
