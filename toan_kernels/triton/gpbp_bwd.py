@@ -1,0 +1,271 @@
+"""GPBP's backward pass. Z and its gradient exist only as tiles, made as [channels, rows].
+
+The gradient of the conv's output is in memory, where a shift is free. A weight's gradient is a sum
+over all rows: each program sums a share of them, and PyTorch adds the shares in a fixed order.
+"""
+
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import MIN_BLOCK, Config, launch, plan_for
+from .relation import (
+    Relation,
+    activate,
+    factors,
+    input_position,
+    line_rows,
+    projection_tile,
+    relation_channels,
+    relation_for,
+)
+from .tiles import divide, dot, inner, load, locate, steps, store
+
+
+@triton.jit
+def relation_gradient(grad, taps, tap_count, pair, position, live, index, G: tl.constexpr):
+    """dZ for a block of channels: [block_m, rows]. `taps` is [3, 3, M, O].
+
+    `tap_count` is 9. As a constant it gets the loop unrolled, and nine taps' addresses spill.
+    """
+    span, channel, m, m_live = relation_channels(index, G)
+    if G.o == 0:
+        rows = grad + (pair * (G.h * G.w) + position) * G.m + span * G.span_m
+        dz = tl.trans(load(rows, live, channel, G.span_m, G.block_m)).to(tl.float32)
+    else:
+        dz = tl.full((G.block_m, G.block_rows), 0.0, tl.float32)
+        input_y, input_x = divide(position, G.w)
+        for tap in steps(0, tap_count, 1):
+            y, x = input_y + G.padding - tap // 3, input_x + G.padding - tap % 3
+            inside = live & (y >= 0) & (y < G.out_h) & (x >= 0) & (x < G.out_w)
+            rows = grad + (pair * (G.out_h * G.out_w) + (y * G.out_w + x)) * G.o
+            weights = taps + (tap * G.m + m).to(tl.int64) * G.o
+            dz = inner(weights, m_live, rows, inside, dz, G.o, G.block_o, G.tf32)
+    return dz
+
+
+@triton.jit
+def through_projection(dout, features, weights, dfeatures, dweights, dbias, G: tl.constexpr):
+    """Add what the gradient of a projection's output, [block_m, rows], gives to the gradients of
+    its input [block_c, rows], its weights [block_m, block_c] and its bias."""
+    dbias += tl.sum(dout, 1)
+    dout = dout.to(weights.dtype)
+    dweights = dot(dout, features, dweights, G.tf32)
+    return dot(tl.trans(weights), dout, dfeatures, G.tf32), dweights, dbias
+
+
+@triton.jit
+def sum_so_far(rows, live, channel, G: tl.constexpr):
+    """What the span's earlier blocks of Z gave to these features' gradient: [block_c, rows]."""
+    if G.span_blocks == 1:
+        return tl.full((G.block_c, G.block_rows), 0.0, tl.float32)
+    else:
+        return tl.trans(load(rows, live, channel, G.span_c, G.block_c))
+
+
+@triton.jit(do_not_specialize=["P", "C", "splits"])
+def gpbp_bwd_kernel(
+    grad,
+    prototypes,
+    query,
+    projections,
+    taps,
+    dprototypes,
+    dquery,
+    dprojections,
+    tap_count,
+    P,
+    C,
+    splits,
+    G: tl.constexpr,
+):
+    """A program owns a block of one span's features, and a share of the queries' rows.
+
+    It is alone in adding to those features' gradients, so dZ is made once and needs no atomics.
+    `dprojections` holds partial sums, [splits, 2, M·c/N + M]: U's then V's weights and bias.
+    """
+    blocks: tl.constexpr = (G.span_c + G.block_c - 1) // G.block_c
+    spans: tl.constexpr = G.c // G.span_c
+    channel = tl.program_id(0) % blocks * G.block_c
+    span = tl.program_id(0) // blocks % spans
+    split = (tl.program_id(0) // blocks // spans).to(tl.int64)
+    R = P.to(tl.int64) * (G.h * G.w)
+
+    for block in range(G.span_blocks):
+        index = span * G.span_blocks + block
+        _, _, m, m_live = relation_channels(index, G)
+        offsets, mask = projection_tile(m, m_live, channel, G)
+        u = tl.load(projections[0] + offsets, mask, other=0.0)
+        v = tl.load(projections[1] + offsets, mask, other=0.0)
+        u_bias = tl.load(projections[2] + m, m_live, other=0.0)[:, None]
+        v_bias = tl.load(projections[3] + m, m_live, other=0.0)[:, None]
+        du, du_bias = tl.full(u.shape, 0.0, tl.float32), tl.full(m.shape, 0.0, tl.float32)
+        dv, dv_bias = du, du_bias
+        for start in steps(split * G.block_rows, R, splits * G.block_rows):
+            p, position = locate(start, G.block_rows, G.h * G.w)
+            live = p < P
+            queries = (p * (G.h * G.w) + position) * G.c
+            right = queries + span * G.span_c
+            right_tile = load(query + right, live, channel, G.span_c, G.block_c)
+            dright = sum_so_far(dquery + right, live & (block > 0), channel, G)
+            for t in steps(0, C, 1):
+                pairs = ((p * C + t) * (G.h * G.w) + position) * G.c
+                left = pairs + span * G.span_c
+                left_tile = load(prototypes + left, live, channel, G.span_c, G.block_c)
+                dleft = sum_so_far(dprototypes + left, live & (block > 0), channel, G)
+                dz = relation_gradient(grad, taps, tap_count, p * C + t, position, live, index, G)
+                if blocks == 1:  # the tiles at hand are the whole span
+                    zeros = tl.full(dz.shape, 0.0, tl.float32)
+                    a = activate(dot(u, tl.trans(left_tile), zeros, G.tf32), u_bias)
+                    b = activate(dot(v, tl.trans(right_tile), zeros, G.tf32), v_bias)
+                else:
+                    a, b = factors(
+                        prototypes + pairs, query + queries, live, projections, index, G, True
+                    )
+                da, db = tl.where(a <= 0, 0.0, dz * b), tl.where(b <= 0, 0.0, dz * a)
+                dleft, du, du_bias = through_projection(da, left_tile, u, dleft, du, du_bias, G)
+                dright, dv, dv_bias = through_projection(db, right_tile, v, dright, dv, dv_bias, G)
+                store(dprototypes + left, live, channel, G.span_c, tl.trans(dleft))
+            store(dquery + right, live, channel, G.span_c, tl.trans(dright))
+        tl.debug_barrier()  # in the next block, threads add to gradients that others stored
+
+        partial = dprojections + split * 2 * (G.m * G.group_c + G.m)
+        store_projection(partial, du, du_bias, index, channel, G)
+        store_projection(partial + (G.m * G.group_c + G.m), dv, dv_bias, index, channel, G)
+
+
+@triton.jit
+def store_projection(partial, dweights, dbias, index, channel, G: tl.constexpr):
+    _, _, m, m_live = relation_channels(index, G)
+    offsets, mask = projection_tile(m, m_live, channel, G)
+    tl.store(partial + offsets, dweights, mask)
+    tl.store(partial + G.m * G.group_c + m, dbias, m_live & (channel == 0))
+
+
+@triton.jit
+def through_tap(z, grads, live, x, kx, first, acc, G: tl.constexpr):
+    """acc + Z·grad, where tap kx takes the row at x to the output at x - kx."""
+    live &= (x >= kx) & (x - kx < G.out_w)
+    return dot(z, load(grads - kx * G.o, live, first, G.o, G.block_o), acc, G.tf32)
+
+
+@triton.jit(do_not_specialize=["P", "C", "splits"])
+def gpbp_bwd_conv_kernel(
+    grad, prototypes, query, projections, dtaps, P, C, splits, G: tl.constexpr
+):
+    """A program owns one kernel row's taps for a block of Z's channels and a block of output
+    channels, and a share of the rows. `dtaps` holds partial sums: [splits, 3, 3, M, O]."""
+    blocks: tl.constexpr = (G.o + G.block_o - 1) // G.block_o
+    index = tl.program_id(0) % G.blocks
+    first = tl.program_id(0) // G.blocks % blocks * G.block_o
+    ky = tl.program_id(0) // (G.blocks * blocks) % 3
+    split = tl.program_id(0) // (G.blocks * blocks * 3)
+    tiles = tl.cdiv(P.to(tl.int64) * (G.out_h * G.line), G.block_rows).to(tl.int32)
+
+    sum0 = tl.full((G.block_m, G.block_o), 0.0, tl.float32)
+    sum1, sum2 = sum0, sum0
+    for step in steps(split, tiles * C, splits):
+        p, y, x = line_rows((step // C).to(tl.int64) * G.block_rows, G)
+        pair = p * C + step % C
+        position, inside = input_position(y, x, p < P, ky, G)
+        left = prototypes + (pair * (G.h * G.w) + position) * G.c
+        right = query + (p * (G.h * G.w) + position) * G.c
+        a, b = factors(left, right, inside, projections, index, G, True)
+        z = (a * b).to(query.dtype.element_ty)  # [block_m, rows]
+        # Z isn't 0 in the padding, but the gradient that it meets there is read as 0.
+        grads = grad + (pair * (G.out_h * G.out_w) + (y * G.out_w + x)) * G.o
+        sum0 = through_tap(z, grads, inside, x, 0, first, sum0, G)
+        sum1 = through_tap(z, grads, inside, x, 1, first, sum1, G)
+        sum2 = through_tap(z, grads, inside, x, 2, first, sum2, G)
+
+    _, _, m, m_live = relation_channels(index, G)
+    rows = dtaps + ((split * 3 + ky).to(tl.int64) * 3 * G.m + m) * G.o
+    store(rows, m_live, first, G.o, sum0)
+    store(rows + G.m * G.o, m_live, first, G.o, sum1)
+    store(rows + 2 * G.m * G.o, m_live, first, G.o, sum2)
+
+
+def fit_warps(config: Config, G: Relation) -> Config:
+    """A warp takes 16 channels of Z or more, so on a narrow block further warps would idle."""
+    return replace(config, warps=min(config.warps, max(4, G.block_m // 16)))
+
+
+def conv_gradient(
+    grad: Tensor,
+    prototypes: Tensor,
+    query: Tensor,
+    projections: tuple[Tensor, ...],
+    weight: Tensor,
+    padding: int,
+) -> Tensor:
+    B, P, C = prototypes.shape[:3]
+    plan = plan_for("gpbp_bwd_conv", query)
+    G = relation_for(query, projections[0], weight, padding, plan)
+    owners = 3 * G.blocks * triton.cdiv(G.o, G.block_o)
+    splits = plan.splits(owners, triton.cdiv(B * P * G.out_h * G.line, G.block_rows) * C)
+    dtaps = weight.new_empty(splits, 3, 3, G.m, G.o, dtype=torch.float32)
+    launch(
+        gpbp_bwd_conv_kernel,
+        owners * splits,
+        fit_warps(plan.config, G),
+        grad,
+        prototypes,
+        query,
+        projections,
+        dtaps,
+        B * P,
+        C,
+        splits,
+        G,
+    )
+    return weight.new_empty(weight.shape).copy_(dtaps.sum(0).permute(3, 2, 0, 1))
+
+
+def gpbp_backward(
+    grad: Tensor,
+    prototypes: Tensor,
+    query: Tensor,
+    u: Tensor,
+    v: Tensor,
+    u_bias: Tensor,
+    v_bias: Tensor,
+    conv_weight: Tensor | None,
+    padding: int,
+) -> list[Tensor]:
+    B, P, C = prototypes.shape[:3]
+    projections = u, v, u_bias, v_bias
+    plan = plan_for("gpbp_bwd", query)
+    G = relation_for(query, u, conv_weight, padding, plan)
+    if G.block_c > 32:  # the sums for U and V then take the registers of half the rows
+        G = replace(G, block_rows=max(MIN_BLOCK, G.block_rows // 2))
+    owners = G.c // G.span_c * triton.cdiv(G.span_c, G.block_c)
+    splits = plan.splits(owners, triton.cdiv(B * P * G.h * G.w, G.block_rows))
+    taps = None if conv_weight is None else conv_weight.permute(2, 3, 1, 0).contiguous()
+    # A gradient that the kernel adds to is summed in float32.
+    summed = torch.float32 if G.span_blocks > 1 else prototypes.dtype
+    dprototypes, dquery = (x.new_empty(x.shape, dtype=summed) for x in (prototypes, query))
+    partial = u_bias.new_empty(splits, 2, u.numel() + G.m)
+    tensors = grad, prototypes, query, projections, taps, dprototypes, dquery, partial
+    launch(
+        gpbp_bwd_kernel,
+        owners * splits,
+        fit_warps(plan.config, G),
+        *tensors,
+        9,
+        B * P,
+        C,
+        splits,
+        G,
+    )
+
+    dweights, dbiases = partial.sum(0).split([u.numel(), G.m], dim=1)
+    gradients = [dprototypes.to(prototypes.dtype), dquery.to(query.dtype)]
+    # Copies, because an op's results may not share storage.
+    gradients += [d.view(u.shape).to(u.dtype, copy=True) for d in dweights]
+    gradients += [d.clone() for d in dbiases]
+    if conv_weight is not None:
+        gradients.append(conv_gradient(grad, prototypes, query, projections, conv_weight, padding))
+    return gradients

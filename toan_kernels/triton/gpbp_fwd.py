@@ -1,0 +1,149 @@
+"""GPBP's forward pass (Eq. 7–11), with or without the 3×3 conv of Z.
+
+A tile in registers can't be shifted cheaply. So the conv makes Z once for each kernel row, which
+costs a sixth of the conv at the paper's sizes, and multiplies it unshifted by that row's three
+taps. Only the three finished sums are shifted, by 0, 1 and 2 rows.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import launch, plan_for
+from .relation import Relation, factors, input_position, line_rows, relation_channels, relation_for
+from .tiles import dot, load, store
+
+
+@triton.jit
+def shift(tile, BY: tl.constexpr):
+    """Row i takes row i + BY. The last BY rows are of no use."""
+    source = tl.minimum(tl.arange(0, tile.shape[0]) + BY, tile.shape[0] - 1)
+    return tl.gather(tile, tl.broadcast_to(source[:, None], tile.shape), 0)
+
+
+@triton.jit
+def relate(
+    prototypes,
+    stride,
+    RING: tl.constexpr,
+    query,
+    projections,
+    conv,
+    out,
+    start,
+    P,
+    C,
+    G: tl.constexpr,
+):
+    """Write one class's results for the tile of rows from `start`.
+
+    Query p's prototype starts at row p·stride of `prototypes`; rows wrap at RING unless it is 0.
+    `out` points at this class's result for query 0. `conv` is (taps [3, 3, O, M], bias).
+    """
+    p, y, x = line_rows(start, G)
+    live = p < P
+    if G.o == 0:
+        position = y * G.w + x
+        left = prototypes + ((p * stride + position) & (RING - 1)) * G.c
+        right = query + (p * (G.h * G.w) + position) * G.c
+        results = out + (p * C * (G.h * G.w) + position) * G.m
+        for index in range(G.blocks):
+            span, channel, _, _ = relation_channels(index, G)
+            a, b = factors(left, right, live, projections, index, G, False)
+            store(results + span * G.span_m, live, channel, G.span_m, a * b)
+    else:
+        taps, bias = conv
+        for first in range(0, G.o, G.block_o):
+            o = first + tl.arange(0, G.block_o)
+            sum0 = tl.full((G.block_rows, G.block_o), 0.0, tl.float32)
+            sum1, sum2 = sum0, sum0
+            for step in range(3 * G.blocks):  # one flat loop, so that loads run ahead throughout
+                ky, index = step // G.blocks, step % G.blocks
+                position, inside = input_position(y, x, live, ky, G)
+                left = prototypes + ((p * stride + position) & (RING - 1)) * G.c
+                right = query + (p * (G.h * G.w) + position) * G.c
+                a, b = factors(left, right, inside, projections, index, G, False)
+                z = (a * b).to(query.dtype.element_ty)  # [rows, block_m]
+                if G.padding != 0:
+                    z = tl.where(inside[:, None], z, 0.0)
+                sum0 = apply_tap(z, taps, ky * 3, o, index, sum0, G)
+                sum1 = apply_tap(z, taps, ky * 3 + 1, o, index, sum1, G)
+                sum2 = apply_tap(z, taps, ky * 3 + 2, o, index, sum2, G)
+            result = sum0 + shift(sum1, 1) + shift(sum2, 2)
+            result += tl.load(bias + o, o < G.o, other=0.0)[None, :]
+            whole = live & (x < G.out_w) & (tl.arange(0, G.block_rows) < G.block_rows - 2)
+            store(out + ((p * C * G.out_h + y) * G.out_w + x) * G.o, whole, first, G.o, result)
+
+
+@triton.jit
+def apply_tap(z, taps, tap, o, index, acc, G: tl.constexpr):
+    span, channel, _, _ = relation_channels(index, G)
+    rows = taps + (tap * G.o + o).to(tl.int64) * G.m + span * G.span_m
+    return dot(z, tl.trans(load(rows, o < G.o, channel, G.span_m, G.block_m)), acc, G.tf32)
+
+
+@triton.jit(do_not_specialize=["P", "C"])
+def gpbp_fwd_kernel(
+    prototypes, query, projections, conv, out, P, C, STEP: tl.constexpr, G: tl.constexpr
+):
+    """A program owns a tile of rows and one class. P counts the queries of all episodes."""
+    tile, t = (tl.program_id(0) // C).to(tl.int64), (tl.program_id(0) % C).to(tl.int64)
+    prototypes += t * (G.h * G.w) * G.c
+    out += t * (G.out_h * G.out_w) * (G.o if G.o else G.m)
+    relate(
+        prototypes,
+        C.to(tl.int64) * (G.h * G.w),
+        0,
+        query,
+        projections,
+        conv,
+        out,
+        tile * STEP,
+        P,
+        C,
+        G,
+    )
+
+
+def tile_step(G: Relation) -> int:
+    """Rows from one tile to the next. Under the conv they overlap by the two that `shift` loses."""
+    return G.block_rows - 2 if G.o else G.block_rows
+
+
+def pack_conv(weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor | None] | None:
+    return None if weight is None else (weight.permute(2, 3, 0, 1).contiguous(), bias)
+
+
+def gpbp_forward(
+    prototypes: Tensor,
+    query: Tensor,
+    u: Tensor,
+    v: Tensor,
+    u_bias: Tensor,
+    v_bias: Tensor,
+    conv_weight: Tensor | None,
+    conv_bias: Tensor | None,
+    padding: int,
+) -> Tensor:
+    B, P, C = prototypes.shape[:3]
+    plan = plan_for("gpbp_fwd", query)
+    G = relation_for(query, u, conv_weight, padding, plan)
+    out = query.new_empty(B, P, C, G.out_h, G.out_w, G.o or G.m)
+    step = tile_step(G)
+    programs = triton.cdiv(B * P * G.out_h * G.line, step) * C
+    projections, conv = (u, v, u_bias, v_bias), pack_conv(conv_weight, conv_bias)
+    launch(
+        gpbp_fwd_kernel,
+        programs,
+        plan.config,
+        prototypes,
+        query,
+        projections,
+        conv,
+        out,
+        B * P,
+        C,
+        step,
+        G,
+    )
+    return out

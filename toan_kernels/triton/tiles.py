@@ -1,0 +1,79 @@
+"""Device functions on tiles, shared by all kernels.
+
+Tensors have channels last, so each position is one contiguous row. A set of rows is passed as a
+vector of pointers to their first channels, with a mask `live`. Rows that aren't live read as 0.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import triton
+import triton.language as tl
+
+
+def _interpreted_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+    while start < stop:
+        yield start
+        start += step
+
+
+# The loop for run-time bounds, which Triton 3.6's interpreter can't give to range() on NumPy 2.4.
+steps = _interpreted_range if triton.knobs.runtime.interpret else tl.range
+
+
+@triton.jit
+def divide(x, BY: tl.constexpr):
+    """Quotient and remainder of x >= 0. Unsigned, they take half the instructions."""
+    quotient = (x.to(tl.uint32) // BY).to(tl.int32)
+    return quotient, x - quotient * BY
+
+
+@triton.jit
+def locate(start, BLOCK: tl.constexpr, AREA: tl.constexpr):
+    """Image (64-bit) and position of BLOCK consecutive rows, where an image has AREA rows."""
+    image, position = divide((start % AREA).to(tl.int32) + tl.arange(0, BLOCK), AREA)
+    return start // AREA + image.to(tl.int64), position
+
+
+@triton.jit
+def load(rows, live, start, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """BLOCK channels from `start` of rows that have WIDTH: [rows, BLOCK]."""
+    channels = start + tl.arange(0, BLOCK)[None, :]
+    mask = live[:, None]
+    if WIDTH % BLOCK != 0:
+        mask &= channels < WIDTH
+    return tl.load(rows[:, None] + channels, mask, other=0.0)
+
+
+@triton.jit
+def store(rows, live, start, WIDTH: tl.constexpr, tile):
+    channels = start + tl.arange(0, tile.shape[1])[None, :]
+    tl.store(rows[:, None] + channels, tile, live[:, None] & (channels < WIDTH))
+
+
+@triton.jit
+def round_to_tf32(x):
+    """Tensor cores drop a float32's last 13 bits, which biases every product towards 0."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x == x, rounded, x)  # the carry could turn a NaN into a number
+
+
+@triton.jit
+def dot(a, b, acc, TF32: tl.constexpr):
+    """acc + a·b, in float32."""
+    if TF32:
+        return tl.dot(round_to_tf32(a), round_to_tf32(b), acc, input_precision="tf32")
+    else:
+        return tl.dot(a, b, acc, input_precision="ieee")
+
+
+@triton.jit
+def inner(a, a_live, b, b_live, acc, WIDTH: tl.constexpr, BLOCK: tl.constexpr, TF32: tl.constexpr):
+    """acc + the inner products of rows `a` with rows `b`: [a, b].
+
+    At WIDTH <= BLOCK the compiler drops the loop, and hoists a load that the caller's doesn't vary.
+    """
+    for start in range(0, WIDTH, BLOCK):
+        left, right = load(a, a_live, start, WIDTH, BLOCK), load(b, b_live, start, WIDTH, BLOCK)
+        acc = dot(left, tl.trans(right), acc, TF32)
+    return acc
