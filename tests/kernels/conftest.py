@@ -55,6 +55,19 @@ simd = _fixture(SIMD)
 gpu = _fixture(TRITON if torch.cuda.is_available() else [NO_GPU])
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Large cases take seconds in the interpreter, so there their float16 is in the slow tier."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        target, case = parameters.get("target"), parameters.get("case")
+        if not (isinstance(target, Target) and target.interpreted and case):
+            continue
+        large = max(case.size + (case.key_size or ())) > 19 or case.channels > 64
+        if large and not target.full_precision:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def poisoned_memory():
     """torch.empty returns NaN, so an element that no kernel wrote shows in the results."""

@@ -38,10 +38,9 @@ def backends_run(case, backend, tensors):
 
 @pytest.mark.filterwarnings("error:toan_kernels")
 @pytest.mark.parametrize("case", PATHS.values(), ids=PATHS)
-def test_auto_takes_the_fast_back_end_in_one_call(fast, case):
-    tensors = fast.place(case.tensors())
-    assert backends_run(case, "auto", tensors) == ["cpu" if fast.device == "cpu" else "triton"]
-    assert backends_run(case, fast.backend, tensors) == [fast.backend]
+def test_the_fast_back_end_runs_in_one_call(fast, case):
+    backend = "triton" if fast.interpreted else "auto"  # auto never takes the interpreter
+    assert backends_run(case, backend, fast.place(case.tensors())) == [fast.backend]
 
 
 @pytest.mark.filterwarnings("error:toan_kernels")

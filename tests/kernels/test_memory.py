@@ -1,6 +1,6 @@
 """No attention matrix, no per-shot map and no Z reaches memory, forward or backward.
 
-The reference does allocate each of them, which shows that the measurement can see one.
+Plain PyTorch does allocate each of them, which shows that the measurement can see one.
 """
 
 import itertools
@@ -8,34 +8,36 @@ import itertools
 import pytest
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.baselines import plain
+
 from .accuracy import differentiate
 from .cases import Case
 
 
-def peak_elements(target, backend, case, wanted):
+def peak_elements(function, backend, tensors, wanted):
     """The most that PyTorch's allocator held at once, in float32 elements."""
-    tensors = target.place(case.tensors())
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        differentiate(case, backend, tensors, wanted, loss=lambda out: out.sum())
+        differentiate(function, backend, tensors, wanted, loss=lambda out: out.sum())
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events)) // 4
 
 
-def assert_never_holds(elements, target, case, wanted=None):
-    assert peak_elements(target, "reference", case, wanted) >= elements
-    assert peak_elements(target, target.backend, case, wanted) < elements
+def assert_never_holds(elements, target, case, wanted=None, control=None):
+    tensors = target.place(case.tensors())
+    assert peak_elements(control or case, "reference", tensors, wanted) >= elements
+    assert peak_elements(case, target.backend, tensors, wanted) < elements
 
 
-@pytest.mark.parametrize("op", ["tomm", "tomm_gpbp"])
-def test_no_attention_matrix(fast, op):
+@pytest.mark.parametrize(("op", "wanted"), [("tomm", None), ("tomm_gpbp", ())])
+def test_no_attention_matrix(fast, op, wanted):
     case = Case(op, queries=1, ways=1, shots=1, size=(24, 24), bilinear_dim=16)
-    assert_never_holds(576 * 576, fast, case)
+    assert_never_holds(576 * 576, fast, case, wanted)
 
 
 def test_no_map_for_each_shot(fast):
     case = Case("tomm", queries=1, ways=1, shots=24, size=(8, 16), key_size=(1, 2), channels=64)
-    assert_never_holds(24 * 128 * 64, fast, case)
+    assert_never_holds(24 * 128 * 64, fast, case, control=lambda _, **t: plain.tomm(**t))
 
 
 def test_no_prototypes_in_the_fused_forward(fast):
@@ -44,8 +46,8 @@ def test_no_prototypes_in_the_fused_forward(fast):
     assert_never_holds(16 * 128 * 64, fast, case, wanted=())
 
 
-@pytest.mark.parametrize("op", ["gpbp", "tomm_gpbp"])
-def test_no_relation_tensor_under_the_conv(fast, op):
+@pytest.mark.parametrize(("op", "wanted"), [("gpbp", None), ("tomm_gpbp", ())])
+def test_no_relation_tensor_under_the_conv(fast, op, wanted):
     sizes = dict(size=(18, 18), key_size=(1, 2), channels=4, groups=1, bilinear_dim=128, conv=2)
     case = Case(op, queries=1, ways=8, shots=1, key_channels=4, **sizes)
-    assert_never_holds(8 * 324 * 128, fast, case)
+    assert_never_holds(8 * 324 * 128, fast, case, wanted)

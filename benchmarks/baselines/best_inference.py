@@ -1,0 +1,198 @@
+"""Table IX's models as fast as PyTorch runs them in eval mode.
+
+Batch norms are folded and weights are laid out once, ahead of the timing. Maps are [..., h, w, c].
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.baselines import best_ops
+from benchmarks.baselines.best_ops import channels_last, conv
+from benchmarks.baselines.plain import LEAKY_SLOPE, embedding_of, slope_of
+from benchmarks.baselines.recipe import Recipe, bind, in_chunks
+from toan.models.relate import NEIGHBOURS, ROOT_EPSILON
+from toan.models.score import COSINE_SCALE
+
+Head = Callable[[Tensor, Tensor], Tensor]  # features [C, K, h, w, c], [P, h, w, c] -> [P, C]
+
+
+def _fold(layer: nn.Module, norm: nn.Module, weight: str, bias: str) -> dict[str, Tensor]:
+    fused = nn.utils.fuse_conv_bn_eval(layer, norm)
+    return {weight: fused.weight, bias: fused.bias}
+
+
+def _cast(weights: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: channels_last(weight.detach().to(dtype)) for name, weight in weights.items()}
+
+
+def _pool(x: Tensor) -> Tensor:
+    """2x2 max-pool. On the CPU max_pool2d also finds indices, which takes several times as long."""
+    if not x.is_cpu or torch.compiler.is_compiling():
+        out = F.max_pool2d(x.flatten(0, -4).movedim(-1, 1), 2)
+        return out.movedim(1, -1).unflatten(0, x.shape[:-3])
+    h, w = x.shape[-3] // 2 * 2, x.shape[-2] // 2 * 2
+    rows = torch.maximum(x[..., 0:h:2, :w, :], x[..., 1:h:2, :w, :])
+    return torch.maximum(rows[..., 0::2, :], rows[..., 1::2, :])
+
+
+def encoder(model: nn.Module, dtype: torch.dtype, compiled: bool) -> Callable[[Tensor], Tensor]:
+    """Images [N, 3, H, W] -> features [N, h, w, c]."""
+    paddings = [block.conv.padding[0] for block in model.encoder.backbone]
+    slope = slope_of(model)
+    weights = {}
+    for i, block in enumerate(model.encoder.backbone):
+        weights |= _fold(block.conv, block.norm, f"weight{i}", f"bias{i}")
+    scale, shift = 1 / model.encoder.std, -model.encoder.mean / model.encoder.std
+    if paddings[0] == 0:  # with no padding to get wrong, the normalisation folds into the conv
+        weights["bias0"] = weights["bias0"] + (weights["weight0"] * shift).sum((1, 2, 3))
+        weights["weight0"] = weights["weight0"] * scale
+
+    def encode(images: Tensor, **w: Tensor) -> Tensor:
+        images = torch.addcmul(shift, images, scale) if paddings[0] else images
+        x = channels_last(images.to(dtype)).movedim(1, -1)
+        for i, padding in enumerate(paddings):
+            x = conv(x, w[f"weight{i}"], w[f"bias{i}"], padding)
+            x = _pool(x) if i < 2 else x  # before the ReLU, which then has a quarter to do
+            x = F.leaky_relu_(x, slope) if slope else x.relu_()
+        return x
+
+    return bind(encode, _cast(weights, dtype), compiled)
+
+
+def _regressor_weights(score: nn.Module) -> dict[str, Tensor]:
+    weights = dict(w1=score.hidden.weight, b1=score.hidden.bias)
+    weights |= dict(w2=score.output.weight, b2=score.output.bias)
+    if hasattr(score, "block2"):
+        weights |= _fold(score.block2.conv, score.block2.norm, "weight", "bias")
+    return weights
+
+
+def _regress(x: Tensor, *, w1: Tensor, b1: Tensor, w2: Tensor, b2: Tensor) -> Tensor:
+    return F.linear(F.linear(x, w1, b1).relu_(), w2, b2)[..., 0]
+
+
+def _finish(pooled: Tensor, *, weight: Tensor, bias: Tensor, **linear: Tensor) -> Tensor:
+    """The comparator, from its first pool's output [P, C, h, w, 64]."""
+    x = _pool(conv(pooled.relu_(), weight, bias)).relu_()
+    return _regress(x.movedim(-1, 2).flatten(2), **linear)
+
+
+def _toan(model: nn.Module, dtype: torch.dtype, recipe: Recipe) -> Head:
+    relate, score, side = model.relate, model.score, model.score.used_side
+    d = _cast(_fold(*embedding_of(model), "weight", "bias"), dtype)
+    weights = _fold(relate.u, relate.u_norm, "u", "u_bias")
+    weights |= _fold(relate.v, relate.v_norm, "v", "v_bias")
+    weights |= _fold(score.block1.conv, score.block1.norm, "conv_weight", "conv_bias")
+    weights = _cast(best_ops.prepare(recipe, relate.u.in_channels, weights), dtype)
+
+    def embed(x: Tensor, *, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.leaky_relu_(conv(x, weight, bias), LEAKY_SLOPE)
+
+    def relation(key: Tensor, value: Tensor, x: Tensor, query: Tensor, **w: Tensor) -> Tensor:
+        prototypes = x if recipe.align_first else best_ops.tomm(recipe, x, key, value)
+        return _pool(best_ops.gpbp(prototypes, query, **w))
+
+    # In chunks nearly all the time is `relation`'s, and each compilation takes seconds.
+    whole = recipe.compiled and recipe.chunk is None
+    embed_, relation_ = bind(embed, d, whole), bind(relation, weights, recipe.compiled)
+    finish = bind(_finish, _cast(_regressor_weights(score), dtype), whole)
+
+    def head(support: Tensor, query: Tensor) -> Tensor:
+        query = query[:, :side, :side].contiguous()  # the pools drop the rest
+        key, x = embed_(support), embed_(query)
+        if recipe.align_first:
+            x = best_ops.tomm(recipe, x, key, support)
+        return finish(in_chunks(partial(relation_, key, support), recipe.chunk, x, query))
+
+    return head
+
+
+def _relationnet(
+    model: nn.Module, dtype: torch.dtype
+) -> tuple[Callable[..., Tensor], Head, dict[str, Tensor]]:
+    """The conv of a concatenation is a sum of two convs, each of one image and not of a pair."""
+    score, side = model.score, model.score.used_side
+    first = _fold(score.block1.conv, score.block1.norm, "weight", "bias")
+    left, right = first["weight"].chunk(2, 1)
+    classes = _cast(first | {"weight": left * model.align.shots}, dtype)
+
+    def compare(prototypes: Tensor, query: Tensor, *, right: Tensor, **w: Tensor) -> Tensor:
+        return _finish(_pool(prototypes + conv(query[:, :side, :side], right)[:, None]), **w)
+
+    def prepare(support: Tensor) -> Tensor:
+        return conv(support[:, :, :side, :side].mean(1), **classes)
+
+    return prepare, compare, _regressor_weights(score) | {"right": right}
+
+
+def _lrpabn(
+    model: nn.Module, dtype: torch.dtype
+) -> tuple[Callable[..., Tensor], Head, dict[str, Tensor]]:
+    relate, positions = model.relate, model.align.map
+    u = _cast(_fold(relate.u, relate.u_norm, "weight", "bias"), dtype)
+
+    def prepare(support: Tensor) -> Tensor:
+        moved = positions(support.mean(1).flatten(1, 2).mT).mT
+        return conv(moved[:, None], **u)[:, 0] / moved.shape[1]  # [C, n, M]
+
+    def compare(left: Tensor, query: Tensor, *, v: Tensor, v_bias: Tensor, **w: Tensor) -> Tensor:
+        right = conv(query, v, v_bias).flatten(1, 2)
+        if torch.compiler.is_compiling():  # fused, the product is never written
+            return _regress((left * right[:, None]).sum(2), **w)
+        return _regress(torch.einsum("cnm,pnm->pcm", left, right), **w)
+
+    weights = _fold(relate.v, relate.v_norm, "v", "v_bias")
+    return prepare, compare, _regressor_weights(model.score) | weights
+
+
+def _protonet(prototypes: Tensor, query: Tensor) -> Tensor:
+    a, b = prototypes.flatten(1).float(), query.flatten(1).float()
+    with torch.autocast(a.device.type, enabled=False):
+        distances = a.square().sum(1) - 2 * b @ a.T + b.norm(dim=1, keepdim=True).square()
+    return distances / -(query.shape[1] * query.shape[2])
+
+
+def _matchingnet(support: Tensor, query: Tensor) -> Tensor:
+    b = query.flatten(1).float()
+    with torch.autocast(b.device.type, enabled=False):
+        cosines = b @ support.flatten(0, 1).T / b.norm(dim=1, keepdim=True)
+    return (COSINE_SCALE * cosines).unflatten(1, support.shape[:2]).exp().mean(2).log()
+
+
+def _dn4(support: Tensor, query: Tensor) -> Tensor:
+    cosines = conv(F.normalize(query, dim=-1), support.reshape(-1, query.shape[-1], 1, 1))
+    nearest = cosines.unflatten(-1, (len(support), -1)).topk(NEIGHBOURS, sorted=False).values
+    return nearest.sum((1, 2, 4), dtype=torch.float32)
+
+
+def _pabn(prototypes: Tensor, query: Tensor, **w: Tensor) -> Tensor:
+    z = (prototypes.flatten(0, 1) @ query.flatten(1, 2)).view(len(query), len(prototypes), -1)
+    return _regress(F.normalize(z * (z.abs() + ROOT_EPSILON).rsqrt(), dim=-1), **w)
+
+
+def head(model: nn.Module, dtype: torch.dtype, recipe: Recipe) -> Head:
+    """Everything after the encoder. The work on the supports alone is done once an episode."""
+    weights: dict[str, Tensor] = {}
+    match model.config["name"]:
+        case "toan":
+            return _toan(model, dtype, recipe)
+        case "relationnet":
+            prepare, compare, weights = _relationnet(model, dtype)
+        case "lrpabn":
+            prepare, compare, weights = _lrpabn(model, dtype)
+        case "pabn":
+            prepare = lambda x: x.mean(1).flatten(1, 2).mT / (x.shape[2] * x.shape[3])  # noqa: E731
+            compare, weights = _pabn, _regressor_weights(model.score)
+        case "protonet":
+            prepare, compare = partial(torch.mean, dim=1), _protonet
+        case "matchingnet":
+            prepare = lambda x: F.normalize(x.flatten(2).float(), dim=-1)  # noqa: E731
+            compare = _matchingnet
+        case "dn4":
+            prepare, compare = partial(F.normalize, dim=-1), _dn4
+    bound = bind(compare, _cast(weights, dtype), recipe.compiled)
+    return lambda support, query: in_chunks(partial(bound, prepare(support)), recipe.chunk, query)

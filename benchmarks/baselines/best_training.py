@@ -1,0 +1,78 @@
+"""TOAN's training forward as fast as PyTorch runs it. The model must be channels-last."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from benchmarks.baselines import best_ops
+from benchmarks.baselines.plain import LEAKY_SLOPE, embedding_of
+from benchmarks.baselines.recipe import Recipe, in_chunks, maybe_compiled
+
+
+def _finish(block: nn.Module, y: Tensor, pool: bool = True) -> Tensor:
+    y = block.norm(y)
+    return (F.max_pool2d(y, 2) if pool else y).relu_()  # after the pool, a quarter of the work
+
+
+def _fold_batch(layer: nn.Module, norm: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight and bias of norm(layer(x)) in training, from the moments of x [..., c]."""
+    with torch.autocast(x.device.type, enabled=False):
+        rows = x.flatten(0, -2).float()
+        mean = rows.mean(0)
+        centred = (rows - mean).unflatten(1, (layer.groups, -1)).transpose(0, 1)
+        weight = layer.weight.flatten(1).unflatten(0, (layer.groups, -1))
+        out_mean = (weight * mean.view(layer.groups, 1, -1)).sum(2).flatten()
+        variance = (weight @ (centred.mT @ centred / len(rows)) * weight).sum(2).flatten()
+    with torch.no_grad():
+        norm.running_mean.lerp_(out_mean, norm.momentum)
+        norm.running_var.lerp_(variance * len(rows) / (len(rows) - 1), norm.momentum)
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    return layer.weight * scale.view(-1, 1, 1, 1), norm.bias - out_mean * scale
+
+
+def forward(model: nn.Module, recipe: Recipe) -> Callable[[Tensor, Tensor], Tensor]:
+    """Images [C, K, 3, H, W], [P, 3, H, W] -> logits [P, C]."""
+    relate, score, (d_conv, d_norm) = model.relate, model.score, embedding_of(model)
+
+    def align(support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        x = best_ops.channels_last(torch.cat([query, support.flatten(0, 1)]))
+        x = (x - model.encoder.mean) / model.encoder.std
+        for index, block in enumerate(model.encoder.backbone):
+            x = _finish(block, block.conv(x), pool=index < 2)
+        embedded = F.leaky_relu_(d_norm(d_conv(x)), LEAKY_SLOPE)
+        sizes = [len(query), len(x) - len(query)]
+        (features, value), (rows, key) = (t.movedim(1, -1).split(sizes) for t in (x, embedded))
+        key, value = (t.unflatten(0, support.shape[:2]) for t in (key, value))
+        return best_ops.tomm(recipe, rows, key, value).contiguous(), features
+
+    def with_batch_norm(prototypes: Tensor, query: Tensor) -> Tensor:
+        left = relate.u_norm(relate.u(prototypes.flatten(0, 1).movedim(-1, 1))).relu_()
+        right = relate.v_norm(relate.v(query.movedim(-1, 1))).relu_()
+        z = left.movedim(1, -1).unflatten(0, prototypes.shape[:2]) * right.movedim(1, -1)[:, None]
+        return best_ops.conv(z, score.block1.conv.weight, score.block1.conv.bias)
+
+    def fold(prototypes: Tensor, query: Tensor) -> dict[str, Tensor]:
+        weights = dict(conv_weight=score.block1.conv.weight, conv_bias=score.block1.conv.bias)
+        weights["u"], weights["u_bias"] = _fold_batch(relate.u, relate.u_norm, prototypes)
+        weights["v"], weights["v_bias"] = _fold_batch(relate.v, relate.v_norm, query)
+        return best_ops.prepare(recipe, query.shape[-1], weights)
+
+    def finish(y: Tensor) -> Tensor:
+        x = _finish(score.block1, y.flatten(0, 1).movedim(-1, 1))
+        x = _finish(score.block2, score.block2.conv(x))
+        return score.output(score.hidden(x.flatten(1)).relu_()).view(y.shape[:2])
+
+    # A loop over chunks would be unrolled, so there the compiler gets the pieces.
+    pieces = recipe.compiled and recipe.chunk is not None
+    align_, gpbp, finish_ = (maybe_compiled(f, pieces) for f in (align, best_ops.gpbp, finish))
+
+    def logits(support: Tensor, query: Tensor) -> Tensor:
+        aligned = align_(support, query)
+        if not recipe.moments:
+            return finish_(with_batch_norm(*aligned))
+        return finish_(in_chunks(partial(gpbp, **fold(*aligned)), recipe.chunk, *aligned))
+
+    return maybe_compiled(logits, recipe.compiled and not pieces)

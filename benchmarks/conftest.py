@@ -1,0 +1,45 @@
+"""Options of `pytest benchmarks/ --benchmark-only`, and the tables that it ends with."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import tables
+from benchmarks.race import Setup
+from benchmarks.suite import Suite
+
+SUITE = pytest.StashKey[Suite]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("toan benchmarks").addoption
+    add("--record", type=Path, metavar="FILE", help="write results, hardware and versions as JSON")
+    add("--exhaustive", action="store_true", help="try every recipe for best PyTorch: takes hours")
+    add("--no-compile", action="store_true", help="leave torch.compile out of best PyTorch")
+    add("--tiny", action="store_true", help="rehearse at tiny sizes")
+    add("--interpreter", action="store_true", help="rehearse on Triton's interpreter; sets --tiny")
+
+
+@pytest.fixture(scope="session")
+def suite(pytestconfig: pytest.Config) -> Suite:
+    option = pytestconfig.option
+    options = dict(exhaustive=option.exhaustive, compile=not option.no_compile)
+    if option.interpreter:
+        os.environ["TRITON_INTERPRET"] = "1"
+        setup = Setup("cpu", torch.float32, "triton", tiny=True, **options)
+    else:
+        setup = Setup.best_device(tiny=option.tiny, **options)
+    return pytestconfig.stash.setdefault(SUITE, Suite(setup))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
+    if suite := config.stash.get(SUITE, None):
+        if config.option.record:
+            suite.save(config.option.record)
+        terminalreporter.section("fused against plain and best PyTorch")
+        terminalreporter.write_line(tables.markdown(suite.results))

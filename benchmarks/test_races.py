@@ -1,0 +1,37 @@
+"""One benchmark for each row of the tables.
+
+pytest-benchmark times one function at a time, so it gets the fused contender alone, for comparing
+commits. The ratios come from the interleaved race, and are in each benchmark's `extra_info`.
+"""
+
+import re
+
+import pytest
+import torch
+
+from benchmarks.episodes import SCALING
+from benchmarks.race import graphed
+from benchmarks.suite import RACES
+
+
+def time_fused(benchmark, setup, work):
+    run = graphed(setup, work.fused(setup))
+
+    def call():
+        run()
+        if setup.cuda:
+            torch.cuda.synchronize()
+
+    benchmark.group = type(work).__name__
+    benchmark.pedantic(call, rounds=1 if setup.tiny else 3)
+
+
+@pytest.mark.parametrize("work", RACES, ids=lambda work: re.sub(r"\W+", "-", str(work)))
+def test_race(benchmark, suite, work):
+    benchmark.extra_info.update(suite.race(work))
+    time_fused(benchmark, suite.setup, work)
+
+
+def test_scaling(benchmark, suite):
+    benchmark.extra_info.update(suite.scaling())
+    time_fused(benchmark, suite.setup, SCALING[0])
