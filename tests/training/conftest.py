@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.training.helpers import TINY, Result, write_classes
 from toan.cli import main
@@ -16,6 +17,15 @@ def trained(data, tmp_path_factory):
     run = tmp_path_factory.mktemp("runs") / "trained"
     assert main(["train", str(data), "--out", str(run), *TINY]) == 0
     return run
+
+
+@pytest.fixture(autouse=True)
+def matmul_precision():
+    """On CUDA a command turns TF32 on, which must not outlast its test."""
+    before = torch.get_float32_matmul_precision()
+    yield
+    if torch.get_float32_matmul_precision() != before:
+        torch.set_float32_matmul_precision(before)
 
 
 @pytest.fixture

@@ -33,6 +33,8 @@ class Compute:
         device = torch.device(name)
         if device.type == "cuda":
             torch.cuda.set_device(device)
+            # cuDNN's convs use TF32 by default. This gives the ops the tensor cores too.
+            torch.set_float32_matmul_precision("high")
         fast = self.backend in ("triton", "cpu")
         if fast and (reason := why_not(self.backend, device, torch.float32)):
             raise InputError(f"the {self.backend} back end can't run: {reason}")
