@@ -20,7 +20,8 @@ from toan_kernels.backends import choose
 CPU_BLOCK = 2**25
 GPU_BLOCK = 2**27
 
-ALIGNMENT_WEIGHT = 0.01
+# The term is least when all features are equal, so it must stay far below the main loss.
+ALIGNMENT_WEIGHT = 0.001
 
 
 class FewShotModel(nn.Module):
