@@ -26,3 +26,10 @@ def shared():
     if not folder.is_dir():
         pytest.skip(f"needs the real data sets' files in {folder}")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_image_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TOAN_CACHE", str(tmp_path_factory.mktemp("image-cache")))
+        yield

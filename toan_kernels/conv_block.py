@@ -1,14 +1,20 @@
 """The block that the encoder and the comparator are made of."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan_kernels.backends import Backend
-from toan_kernels.batch_norm import fold_running
+from toan_kernels import block_ops
+from toan_kernels.arguments import autocast
+from toan_kernels.backends import Backend, choose
+from toan_kernels.batch_norm import fold, fold_running, track
 
 
 class ConvBlock(nn.Module):
-    """A 3×3 conv, batch norm, (Leaky)ReLU and an optional 2×2 max-pool."""
+    """A 3×3 conv, batch norm, (Leaky)ReLU and an optional 2×2 max-pool, on maps [N, c, h, w].
+
+    The `cpu` back end has kernels for it. The others use PyTorch's layers, so cuDNN on a GPU.
+    """
 
     def __init__(
         self,
@@ -26,6 +32,29 @@ class ConvBlock(nn.Module):
         self.conv = nn.Conv2d(in_channels, out_channels, 3, padding=padding, bias=bias)
         self.norm = nn.BatchNorm2d(out_channels)
 
+    def forward(self, maps: Tensor) -> Tensor:
+        smallest = 3 - 2 * self.padding + self.pool
+        if (
+            maps.dim() != 4
+            or maps.shape[1] != self.conv.in_channels
+            or min(maps.shape[2:]) < smallest
+        ):
+            raise ValueError(
+                f"maps must have shape [N, {self.conv.in_channels}, h, w] with h and w at least "
+                f"{smallest}, got {list(maps.shape)}"
+            )
+        if not _fused(maps, self.backend):
+            return self.finish(F.conv2d(maps, *self.conv_parameters(), padding=self.padding))
+        maps = autocast(maps).movedim(1, -1)
+        if self.pool and maps.shape[-1] == 3 and not _needs_gradient(maps):
+            return self._stem(maps).movedim(-1, 1)
+        weight, bias = self.conv_parameters()
+        bias = torch.zeros_like(self.norm.bias) if bias is None else bias
+        operands = maps.contiguous(), weight, bias.float(), self.padding
+        if self.norm.training or _needs_gradient(maps, weight, bias):
+            return self.finish(block_ops.conv(*operands).movedim(-1, 1))
+        return block_ops.conv_activate(*operands, self.slope, self.pool).movedim(-1, 1)
+
     def conv_parameters(self) -> tuple[Tensor, Tensor | None]:
         """The conv's weight and bias; in eval mode, with the batch norm folded in."""
         if self.norm.training:
@@ -35,10 +64,48 @@ class ConvBlock(nn.Module):
     def finish(self, maps: Tensor) -> Tensor:
         """The rest of the block, on the output of a conv with `conv_parameters`."""
         if self.norm.training:
-            maps = self.norm(maps)
-        if self.pool:
-            maps = F.max_pool2d(maps, 2)
-        return F.leaky_relu(maps, self.slope) if self.slope else F.relu(maps)
+            return normalise(maps, self.norm, self.slope, self.pool, self.backend)
+        if _fused(maps, self.backend) and not _needs_gradient(maps):
+            return block_ops.activate(maps.movedim(1, -1), self.slope, self.pool).movedim(-1, 1)
+        return _activate(maps, self.slope, self.pool)
 
-    def forward(self, maps: Tensor) -> Tensor:
-        return self.finish(F.conv2d(maps, *self.conv_parameters(), padding=self.padding))
+    def _stem(self, images: Tensor) -> Tensor:
+        """With batch norm folded in, in training too, the conv's output is never written."""
+        images = (F.pad(images, (0, 0, 1, 1, 1, 1)) if self.padding else images).contiguous()
+        weight, bias = self.conv_parameters()
+        if self.norm.training:
+            input_mean, covariance = block_ops.stem_moments(images)
+            taps = weight.double().movedim(1, -1).flatten(1)
+            mean = taps @ input_mean + (0 if bias is None else bias)
+            variance = (taps @ covariance * taps).sum(1).clamp_min(0)
+            count = images.shape[0] * (images.shape[1] - 2) * (images.shape[2] - 2)
+            track(self.norm, mean, variance, count)
+            weight, bias = fold(weight, bias, self.norm, mean, variance)
+        assert bias is not None
+        return block_ops.stem(images, weight, bias.float(), self.slope)
+
+
+def _needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _fused(maps: Tensor, backend: Backend) -> bool:
+    return choose(backend, maps.device, maps.dtype) == "cpu" and maps.numel() > 0
+
+
+def _activate(maps: Tensor, slope: float, pool: bool) -> Tensor:
+    maps = F.max_pool2d(maps, 2) if pool else maps  # first, as it commutes with the activation
+    return F.leaky_relu(maps, slope) if slope else F.relu(maps)
+
+
+def normalise(
+    maps: Tensor, norm: nn.BatchNorm2d, slope: float, pool: bool, backend: Backend
+) -> Tensor:
+    """Batch norm with this batch's statistics, the activation and the optional pool."""
+    if not _fused(maps, backend):
+        return _activate(norm(maps), slope, pool)
+    maps = maps.movedim(1, -1).contiguous()
+    affine = norm.weight.float(), norm.bias.float()
+    out, mean, variance = block_ops.normalise(maps, *affine, norm.eps, slope, pool)
+    track(norm, mean, variance, maps.numel() // maps.shape[-1])
+    return out.movedim(-1, 1)

@@ -23,13 +23,13 @@ def first_derivatives_only(backward_op: CustomOpDef) -> None:
     backward_op.register_autograd(refuse)
 
 
-def _run(backend: str, function: str, *args: Any) -> Any:
+def call(backend: str, function: str, *args: Any) -> Any:
     """Calls a back end. Autograd and the compiler may hand an op tensors of any strides."""
     dense = [arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args]
     return getattr(kernels(backend), function)(*dense)
 
 
-def _like(*tensors: Tensor | None) -> list[Tensor]:
+def empty_like_each(*tensors: Tensor | None) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in tensors if tensor is not None]
 
 
@@ -65,7 +65,7 @@ def tomm(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    return _run(backend, "tomm_forward", query, key, value, offsets, joint, scale)
+    return call(backend, "tomm_forward", query, key, value, offsets, joint, scale)
 
 
 @tomm.register_fake
@@ -90,13 +90,13 @@ def tomm_backward(
     backend: str,
 ) -> list[Tensor]:
     return list(
-        _run(backend, "tomm_backward", grad, query, key, value, offsets, out, stats, joint, scale)
+        call(backend, "tomm_backward", grad, query, key, value, offsets, out, stats, joint, scale)
     )
 
 
 @tomm_backward.register_fake
 def _(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> list[Tensor]:
-    return _like(query, key, value)
+    return empty_like_each(query, key, value)
 
 
 @custom_op("toan::gpbp", mutates_args=())
@@ -113,7 +113,7 @@ def gpbp(
     backend: str,
 ) -> Tensor:
     weights = u, v, u_bias, v_bias, conv_weight, conv_bias
-    return _run(backend, "gpbp_forward", prototypes, query, *weights, padding)
+    return call(backend, "gpbp_forward", prototypes, query, *weights, padding)
 
 
 def _empty_relation(
@@ -144,12 +144,12 @@ def gpbp_backward(
     backend: str,
 ) -> list[Tensor]:
     weights = u, v, u_bias, v_bias, conv_weight
-    return _run(backend, "gpbp_backward", grad, prototypes, query, *weights, padding)
+    return call(backend, "gpbp_backward", grad, prototypes, query, *weights, padding)
 
 
 @gpbp_backward.register_fake
 def _(grad: Tensor, *inputs: Any) -> list[Tensor]:
-    return _like(*inputs[:-2])
+    return empty_like_each(*inputs[:-2])
 
 
 @custom_op("toan::tomm_gpbp", mutates_args=())
@@ -172,7 +172,7 @@ def tomm_gpbp(
 ) -> Tensor:
     maps = query, key, value, offsets, query_features
     weights = u, v, u_bias, v_bias, conv_weight, conv_bias
-    return _run(backend, "tomm_gpbp_forward", *maps, *weights, joint, scale, padding)
+    return call(backend, "tomm_gpbp_forward", *maps, *weights, joint, scale, padding)
 
 
 @tomm_gpbp.register_fake

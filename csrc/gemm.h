@@ -1,0 +1,90 @@
+// The matrix product behind every kernel. It packs nothing: callers keep their operands in cache,
+// and do their elementwise work on each vector of the result as it leaves the registers.
+#pragma once
+
+#include "simd.h"
+
+namespace toan {
+namespace {
+
+// Read one float at a time, so any strides will do: (i, k) is data[i * row + k * step].
+struct Left {
+  const float* data;
+  Index row, step;
+};
+
+// Read in vectors: (k, j) is data[k * step + j].
+struct Right {
+  const float* data;
+  Index step;
+};
+
+// `finish` is taken by value so that the compiler knows that its stores don't change its captures.
+template <int kRows, int kVectors, class Finish>
+INLINE void gemm_tile(Index i, Index j, Index depth, Left a, Right b, Finish finish) {
+  Vec sums[kRows][kVectors] = {};
+  const float* left = a.data + i * a.row;
+  const float* right = b.data + j;
+  do {
+    Vec columns[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const float x = left[r * a.row];
+      UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += x * columns[v];
+    }
+    left += a.step, right += b.step;
+  } while (--depth);
+  UNROLL for (int r = 0; r < kRows; ++r)
+    UNROLL for (int v = 0; v < kVectors; ++v) finish(i + r, j + v * kLanes, sums[r][v]);
+}
+
+template <int kVectors, class Finish>
+__attribute__((noinline)) void gemm_panel(Index rows, Index j, Index depth, Left a, Right b,
+                                          Finish finish) {
+  constexpr int kRows = kVectors == 1 ? 8 : 6;  // hiding the FMA's latency takes 8 accumulators
+  Index i = 0;
+  for (; i + kRows <= rows; i += kRows) gemm_tile<kRows, kVectors>(i, j, depth, a, b, finish);
+  if (i + 4 <= rows) gemm_tile<4, kVectors>(i, j, depth, a, b, finish), i += 4;
+  if (i + 2 <= rows) gemm_tile<2, kVectors>(i, j, depth, a, b, finish), i += 2;
+  if (i < rows) gemm_tile<1, kVectors>(i, j, depth, a, b, finish);
+}
+
+// Calls finish(i, j, vector) for each vector of the product [rows, depth] × [depth, columns].
+// `columns` is a multiple of kLanes and `depth` is positive.
+template <class Finish>
+void gemm(Index rows, Index columns, Index depth, Left a, Right b, Finish finish) {
+  for (Index j = 0; j < columns; j += kTileVectors * kLanes) {
+    const Index vectors = min(kTileVectors, (columns - j) / kLanes);
+    if (vectors == 1) gemm_panel<1>(rows, j, depth, a, b, finish);
+    if (vectors == 2) gemm_panel<2>(rows, j, depth, a, b, finish);
+    if constexpr (kTileVectors == 4) {
+      if (vectors == 3) gemm_panel<3>(rows, j, depth, a, b, finish);
+      if (vectors == 4) gemm_panel<4>(rows, j, depth, a, b, finish);
+    }
+  }
+}
+
+struct Store {
+  float* out;
+  Index row;
+  INLINE void operator()(Index i, Index j, Vec x) const { store(out + i * row + j, x); }
+};
+
+struct Add {
+  float* out;
+  Index row;
+  INLINE void operator()(Index i, Index j, Vec x) const { add_to(out + i * row + j, x); }
+};
+
+// A product with a long depth, in slices that keep both operands in the L1 cache. `finish` adds.
+template <class Finish>
+void gemm_deep(Index rows, Index columns, Index depth, Left a, Right b, Finish finish) {
+  constexpr Index kSlice = 64;
+  const Index slice = ceil_div(depth, ceil_div(depth, kSlice));
+  for (Index k = 0; k < depth; k += slice)
+    gemm(rows, columns, min(slice, depth - k), {a.data + k * a.step, a.row, a.step},
+         {b.data + k * b.step, b.step}, finish);
+}
+
+}  // namespace
+}  // namespace toan

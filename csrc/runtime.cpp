@@ -1,0 +1,62 @@
+// Threads and memory, compiled once for all instruction sets.
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "kernels.h"
+
+namespace toan {
+
+void parallel_for(Index tasks, int threads, void (*task)(void*, Index, int), void* context) {
+  std::atomic<Index> next{0};
+  auto work = [&](int thread) {
+    for (Index i; (i = next++) < tasks;) task(context, i, thread);
+  };
+  // One thread stays out of OpenMP, whose pool doesn't survive the fork of a DataLoader worker.
+  if (threads == 1 || tasks == 1) return work(0);
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+#else
+  std::vector<std::thread> others;
+  for (int thread = 1; thread < std::min<Index>(threads, tasks); ++thread)
+    others.emplace_back(work, thread);
+  work(0);
+  for (auto& other : others) other.join();
+#endif
+}
+
+float* workspace(Index floats) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::unique_ptr<Line[]> lines;
+  thread_local Index capacity = 0;
+  const Index needed = floats / 16 + 1;
+  if (needed > capacity) {
+    lines.reset(new Line[needed]);
+    capacity = needed;
+    prefer_huge_pages(lines.get(), needed * sizeof(Line));
+  }
+  return lines[0].values;
+}
+
+void prefer_huge_pages([[maybe_unused]] void* start, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kHugePage = 2 << 20;
+  std::size_t size = bytes;
+  if (std::align(kHugePage, kHugePage, start, size))
+    madvise(start, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace toan

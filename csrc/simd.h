@@ -1,0 +1,88 @@
+// The one vector type that all kernels are written in, and the few operations that differ
+// between instruction sets.
+#pragma once
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "kernels.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 8")
+
+namespace toan {
+namespace {
+
+// kTileVectors: with 6 rows, the accumulators take three quarters of the registers.
+#if defined(__AVX512F__)
+constexpr Index kLanes = 16, kTileVectors = 4;
+#elif defined(__AVX2__)
+constexpr Index kLanes = 8, kTileVectors = 2;
+#elif defined(__aarch64__)
+constexpr Index kLanes = 4, kTileVectors = 4;
+#else
+constexpr Index kLanes = 4, kTileVectors = 2;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef std::int32_t Mask __attribute__((vector_size(4 * kLanes)));
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
+INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Gives b if either is NaN.
+INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xFFFF, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+// These three pass a NaN on, as PyTorch's do.
+INLINE Vec relu(Vec x) { return max(Vec{}, x); }
+INLINE Vec leaky_relu(Vec x, float slope) { return x > 0 ? x : x * slope; }
+INLINE Vec pool_max(Vec a, Vec b) { return a != a ? a : max(a, b); }
+
+// 2^x for x <= 0, to a relative error of 2e-7. Flushing early keeps later products from turning
+// subnormal, which is slow on many CPUs.
+INLINE Vec exp2(Vec x) {
+  constexpr float kFlushBelow = -100;
+  constexpr float kMinimax[] = {0.00132647272f, 0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+#ifdef __AVX512F__
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in the low bits
+  const Vec biased = x + kRounder;
+  const Vec fraction = x - (biased - kRounder);
+#endif
+  Vec power = splat(kMinimax[0]);
+  UNROLL for (int i = 1; i < 6; ++i) power = power * fraction + kMinimax[i];
+#ifdef __AVX512F__
+  const __mmask16 kept = _mm512_cmp_ps_mask(x, splat(kFlushBelow), _CMP_NLT_UQ);
+  return _mm512_maskz_scalef_ps(kept, power, x - fraction);
+#else
+  return x < kFlushBelow ? Vec{} : power * Vec(Mask(biased) << 23);
+#endif
+}
+
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index max(Index a, Index b) { return a > b ? a : b; }
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+INLINE void zero(float* to, Index count) { __builtin_memset(to, 0, count * sizeof(float)); }
+
+INLINE void copy(float* to, const float* from, Index count) {
+  for (Index i = 0; i < count; i += kLanes) store(to + i, load(from + i));
+}
+
+}  // namespace
+}  // namespace toan
