@@ -19,7 +19,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--exhaustive", action="store_true", help="try every recipe for best PyTorch: takes hours")
     add("--no-compile", action="store_true", help="leave torch.compile out of best PyTorch")
     add("--tiny", action="store_true", help="rehearse at tiny sizes")
-    add("--interpreter", action="store_true", help="rehearse on Triton's interpreter; sets --tiny")
+    add("--interpreter", action="store_true", help="as --tiny, on Triton; set TRITON_INTERPRET=1")
+
+
+def pytest_configure() -> None:
+    # Our kernels ask for huge pages. PyTorch does only when told to, and without them the page
+    # faults of its large tensors take half of its time. It reads this at its first allocation.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +33,6 @@ def suite(pytestconfig: pytest.Config) -> Suite:
     option = pytestconfig.option
     options = dict(exhaustive=option.exhaustive, compile=not option.no_compile)
     if option.interpreter:
-        os.environ["TRITON_INTERPRET"] = "1"
         setup = Setup("cpu", torch.float32, "triton", tiny=True, **options)
     else:
         setup = Setup.best_device(tiny=option.tiny, **options)

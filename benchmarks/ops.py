@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -150,15 +150,18 @@ class Op:
         return [chunks, *attention, *[DENSE] * setup.exhaustive, COMPILED]
 
     def flops(self, setup: Setup) -> int:
-        """Twice the multiply-adds in the matrix products that our back end executes.
+        """Twice the multiply-adds in the matrix products that the cpu back end executes.
 
         Products made again in the backward pass count. Exponentials, Winograd's transforms and the
-        padding of register tiles don't.
+        padding of register tiles don't. For Triton the conv is counted as a direct one, and what
+        its kernels recompute beyond that is left out.
         """
         queries, ways, c, side, m = self._sizes(setup)
         pairs, positions = queries * ways, side * side
-        # Forward: QK and PV. Backward: QK again, dP, dQ, dK and dV.
-        attention = pairs * self.shots * positions**2 * c * (7 if self.backward else 2)
+        # Forward: QK and PV. Backward: QK again, dP, dQ, dK and dV, after the forward
+        # pass again where that kept no prototypes.
+        passes = (9 if self.op == "tomm_gpbp" else 7) if self.backward else 2
+        attention = pairs * self.shots * positions**2 * c * passes
         # Backward: the projection again, and the gradients of its input and its weight.
         projections = (pairs + queries) * positions * m * c // GROUPS * (4 if self.backward else 1)
         if setup.backend == "cpu":
@@ -171,12 +174,9 @@ class Op:
         )
 
 
+# tomm_gpbp with the conv is all but the encoder of a model, and races among the whole episodes.
 OPS = [
-    *(Op("tomm", shots, backward=backward) for shots in (1, 5) for backward in (False, True)),
-    *(
-        Op(op, conv=conv, backward=backward)
-        for op in ("gpbp", "tomm_gpbp")
-        for conv in (False, True)
-        for backward in (False, True)
-    ),
+    replace(op, backward=backward)
+    for op in (Op("tomm"), Op("tomm", 5), Op("gpbp"), Op("gpbp", conv=True), Op("tomm_gpbp"))
+    for backward in (False, True)
 ]

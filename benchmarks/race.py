@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
@@ -22,13 +22,15 @@ Run = Callable[[], Sequence[Tensor]]
 # Alternatives for some fields of a recipe, each as the changes that it makes.
 Stage = list[dict[str, Any]]
 
-# These catch a wrong formula; tests/kernels holds the kernels to tighter bounds. Among an episode's
-# 10^8 ReLU inputs some lie within rounding of 0, and each of those flips a gradient.
+# These catch a wrong formula; tests/kernels holds the kernels to tight bounds. In a whole episode
+# some inputs of a ReLU or a max-pool lie within rounding of a tie, and each flips a gradient: two
+# right training steps in float32 differ by up to a few percent.
 OUTPUT_TOLERANCE = 1e-3
-GRADIENT_TOLERANCE = 2e-2
+GRADIENT_TOLERANCE = 0.1
 HALF_PRECISION_SLACK = 4  # times plain PyTorch's own error
 
-CLOSE = 1.15  # a recipe this near to the search's winner may be the faster one, so it races too
+CLOSE = 1.1  # a recipe this near to the search's winner may be the faster one, so it races too
+WARM_SECONDS = 0.5  # an eager call this long needs no warm-up to be ranked
 MIN_ROUNDS, MAX_ROUNDS = 3, 200
 
 
@@ -148,7 +150,7 @@ class Judge:
 
 
 def search(setup: Setup, work: Work, judge: Judge) -> dict[Recipe, tuple[float, Run | None]]:
-    """Time recipes for `work`, a stage at a time, each stage starting from the fastest so far."""
+    """Recipes with their times, fastest first. Each stage starts from the fastest so far."""
     stages = work.stages(setup)
     if setup.exhaustive:
         stages = [[reduce(or_, changes) for changes in itertools.product(*stages)]]
@@ -163,8 +165,9 @@ def search(setup: Setup, work: Work, judge: Judge) -> dict[Recipe, tuple[float, 
         judge.check(str(recipe), results)
         del results
         fastest = min((t for t, _ in trials.values()), default=math.inf)
-        if not (recipe.compiles or setup.cuda) and first > 1.5 * fastest + 0.05:
-            return first, run  # no warm-up would make up for that
+        hopeless = first > 1.5 * fastest + 0.05
+        if not (recipe.compiles or setup.cuda) and (hopeless or first > WARM_SECONDS):
+            return first, run
         times = [seconds(setup, run)]
         while sum(times) < 0.2 and len(times) < (1 if setup.tiny else 10):
             times.append(seconds(setup, run))
@@ -182,8 +185,16 @@ def search(setup: Setup, work: Work, judge: Judge) -> dict[Recipe, tuple[float, 
                 # Not every back end of SDPA takes every GPU, type and shape.
                 warnings.warn(f"{recipe} can't run here: {error}", stacklevel=1)
                 trials[recipe] = math.inf, None
-        leader = min(trials, key=lambda recipe: trials[recipe][0], default=leader)
-    return dict(sorted(trials.items(), key=lambda item: item[1][0]))
+            trials = dict(sorted(trials.items(), key=lambda item: item[1][0]))
+            # A run can hold gigabytes, so only those that may still race are kept.
+            for loser in trials.keys() - {*list(trials)[:2], *_fastest_sdpa(trials)}:
+                trials[loser] = trials[loser][0], None
+        leader = next(iter(trials), leader)
+    return trials
+
+
+def _fastest_sdpa(ranked: Iterable[Recipe]) -> list[Recipe]:
+    return [recipe for recipe in ranked if recipe.uses_sdpa][:1]
 
 
 def interleave(setup: Setup, runs: dict[str, Run], budget: float) -> dict[str, list[float]]:
@@ -207,7 +218,7 @@ def race(setup: Setup, work: Work, *, budget: float = 0.3, with_sdpa: bool = Fal
 
     ranked = list(trials)
     finalists = [r for r in ranked[:2] if trials[r][0] <= CLOSE * trials[ranked[0]][0]]
-    sdpa = [recipe for recipe in ranked if recipe.uses_sdpa][:1] if with_sdpa else []
+    sdpa = _fastest_sdpa(ranked) if with_sdpa else []
     rivals = {str(recipe): run for recipe in finalists + sdpa if (run := trials[recipe][1])}
     if not rivals:
         raise RuntimeError(f"no recipe for {work} can run here; the warnings say why")
@@ -222,5 +233,5 @@ def race(setup: Setup, work: Work, *, budget: float = 0.3, with_sdpa: bool = Fal
         recipe=next((recipe for recipe in ranked if str(recipe) == winner), None),
         sdpa=median.get(str(sdpa[0])) if sdpa else None,
         samples=samples,
-        trials={str(recipe): t if run else None for recipe, (t, run) in trials.items()},
+        trials={str(recipe): t if t < math.inf else None for recipe, (t, _) in trials.items()},
     )

@@ -19,7 +19,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cpuinfo
 import torch
 
 from benchmarks import memory
@@ -29,7 +28,7 @@ from benchmarks.paper import TABLES
 from benchmarks.race import OUTPUT_TOLERANCE, Setup, errors, graphed, interleave, race
 
 # The whole-model rows are the headline, so they get more calls than the others.
-HEADLINE_BUDGET = 4.0
+HEADLINE_BUDGET = 3.0
 
 RACES: list[Op | Inference | TrainingStep] = list(
     dict.fromkeys([*OPS, *WHOLE_MODEL, *(row.work for rows in TABLES.values() for row in rows)])
@@ -46,7 +45,8 @@ def machine(setup: Setup) -> dict[str, Any]:
         "dtype": str(setup.dtype).removeprefix("torch."),
         "backend": setup.backend,
         "threads": torch.get_num_threads(),
-        "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
+        "cpu": torch.cpu.get_capabilities()["cpu_name"],
+        "huge_pages": os.environ.get("THP_MEM_ALLOC_ENABLE") == "1",
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
         "torch": str(torch.__version__),

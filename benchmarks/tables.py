@@ -44,6 +44,7 @@ def hardware(results: Data) -> str:
     else:
         kernels = m.get("instruction_set") or "Triton interpreter"
         device = f"{m['cpu']} ({kernels}), {m['threads']} thread{'s' * (m['threads'] > 1)}"
+        device += ", huge pages on in PyTorch" * m["huge_pages"]
     return f"{device}, {m['dtype']}, PyTorch {m['torch']}, {m['date']}."
 
 
@@ -59,11 +60,15 @@ def _ops(results: Data) -> Iterator[str]:
         rows.append(row | {"Best PyTorch was": race["recipe"]})
     if rows:
         yield "### Ops"
+        counted = (
+            "the matrix products that our kernels execute, with Winograd's for the conv. The "
+            f"measured FMA peak is {peak:.0f} GFLOP/s."
+            if peak
+            else "the matrix products, with a direct conv."
+        )
         yield (
-            "5-way, 64×19×19, M = 1024, from NCHW inputs; 75 queries, or 50 at 5 shots. GFLOP/s "
-            "counts the matrix products that our kernels execute."
-            + f" The conv's are Winograd's. The measured FMA peak is {peak:.0f} GFLOP/s."
-            * bool(peak)
+            "5-way, 64×19×19, M = 1024, from NCHW inputs; 75 queries, or 50 at 5 shots. "
+            f"GFLOP/s counts {counted}"
         )
         yield _table(rows)
 

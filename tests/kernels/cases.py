@@ -118,3 +118,6 @@ PATHS = {
     "tomm_gpbp": Case("tomm_gpbp"),
     "tomm_gpbp+conv": Case("tomm_gpbp", conv=16),
 }
+
+# 65,536 pairs: one more than the second and third axes of a CUDA grid hold.
+GRID_LIMIT = dict(queries=256, ways=256, shots=1, size=(1, 1), key_size=(1, 2), padding=1)

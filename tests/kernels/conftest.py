@@ -9,6 +9,7 @@ import importlib.util
 import pytest
 import torch
 
+from ..triton_kernels.interpreter import speed_up
 from .accuracy import Target
 
 
@@ -24,6 +25,7 @@ def _triton_targets():
     if importlib.util.find_spec("triton") is None:
         return []
     if not torch.cuda.is_available():
+        speed_up()
         # The interpreter's bfloat16 is wrong, and its TF32 is float32.
         return [Target("triton", "cpu", dtype) for dtype in (torch.float32, torch.float16)]
     dtypes = (torch.float32, torch.float16, torch.bfloat16)

@@ -8,7 +8,7 @@ import torch
 import toan_kernels as tk
 
 from .accuracy import assert_same_bits, check, differentiate, random_loss
-from .cases import PATHS, Case
+from .cases import GRID_LIMIT, PATHS, Case
 
 every_path = pytest.mark.parametrize("case", PATHS.values(), ids=PATHS)
 # The longest path takes every kind of argument but the prototypes.
@@ -153,6 +153,13 @@ def test_one_tensor_as_several_arguments(fast):
 
     tensors = case.tensors()
     check(fast, aliased, {name: tensors[name] for name in ("query", "key", "u")})
+
+
+@every_path
+def test_more_pairs_than_a_grid_axis_holds(fast, case):
+    if fast.interpreted:
+        pytest.skip("in the slow tier")
+    check(fast, replace(case, **GRID_LIMIT))
 
 
 @every_path

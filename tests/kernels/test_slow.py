@@ -18,7 +18,7 @@ import torch
 from toan.data import write_synthetic
 
 from .accuracy import assert_within_bounds, check, differentiate
-from .cases import PATHS, Case
+from .cases import GRID_LIMIT, OPS, Case
 
 pytestmark = pytest.mark.slow
 
@@ -74,13 +74,12 @@ def test_last_gradient_of_an_input_past_32_bits(fast):
     assert_within_bounds({name: x[-1:] for name, x in got.items()}, truth)
 
 
-@pytest.mark.parametrize("path", PATHS)
-def test_more_pairs_than_a_grid_axis_holds(fast, path):
-    # 65,536 pairs. The interpreter has no limit of its own, so there this checks the indices.
-    case = replace(
-        PATHS[path], queries=256, ways=256, shots=1, size=(1, 1), key_size=(1, 2), padding=1
-    )
-    check(fast, case, wanted=() if fast.interpreted else None)
+@pytest.mark.parametrize("op", OPS)
+def test_many_pairs_in_the_interpreter(fast, op):
+    # Without the conv, which has a program for each pair. test_inputs.py has the compiled kernels.
+    if not fast.interpreted:
+        pytest.skip("in the default tier")
+    check(fast, Case(op, **GRID_LIMIT), wanted=())
 
 
 def run(*command, cwd, **environment):
@@ -189,9 +188,10 @@ def test_one_cpu_build_under_another_pytorch(wheel, tmp_path):
     python = tmp_path / "env/bin/python"
     try:
         run(python, "-m", "pip", "install", wheel, f"torch=={OTHER_TORCH}", "pytest", cwd=tmp_path)
-        shutil.copytree(ROOT / "tests/kernels", tmp_path / "kernels")
+        shutil.copytree(ROOT / "tests", tmp_path / "tests")
         files = [
-            f"kernels/test_{name}.py" for name in ("accuracy", "autograd", "modules", "threads")
+            f"tests/kernels/test_{name}.py"
+            for name in ("accuracy", "autograd", "modules", "threads")
         ]
         assert " passed" in run(python, "-m", "pytest", "-q", "-k", "cpu", *files, cwd=tmp_path)
     finally:
