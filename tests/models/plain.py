@@ -85,7 +85,7 @@ def loss_and_logits(model, support, labels, query, query_labels, trained_shots):
         logits = torch.stack([(q.mT @ pool).topk(3).values.sum((1, 2)) for pool in pools], 1)
     elif name == "pabn":
         z = (a.flatten(2) @ b.flatten(2).mT).flatten(1) / (h * w)
-        logits = regress(score, F.normalize(z / (z.abs() + 1e-8).sqrt()))
+        logits = regress(score, F.normalize(z / z.abs().clamp_min(1e-8).sqrt()))
     elif name == "lrpabn":
         u = relate.u_norm(relate.u(prototypes[0])).repeat(queries, 1, 1, 1)
         logits = regress(score, (u * each_pair(relate.v_norm(relate.v(query)))).mean((2, 3)))

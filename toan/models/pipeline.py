@@ -145,6 +145,7 @@ class FewShotModel(nn.Module):
         # Relating takes over the comparator's first conv, so the relation is never written.
         if isinstance(align, TOMM) and isinstance(relate, GPBP) and in_eval_mode(self):
             query = query[..., : score.used_side, : score.used_side]
+            weights: dict[str, Any] = relate.folded() | score.first_conv()
             convolved = tomm_gpbp(  # Eq. 4 in one pass
                 *align.embed(query, support),
                 support,
@@ -152,7 +153,7 @@ class FewShotModel(nn.Module):
                 labels=labels,
                 ways=ways,
                 backend=align.backend,
-                **(relate.folded() | score.first_conv()),
+                **weights,
             )
         else:  # in training, GPBP's batch statistics need all the prototypes first
             prototypes = align(query, support, labels, ways)

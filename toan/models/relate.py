@@ -76,7 +76,8 @@ class OuterProduct(nn.Module):
     def forward(self, prototypes: Tensor, query: Tensor) -> Tensor:
         a, b = descriptors(prototypes), descriptors(query)
         z = widen(torch.einsum("tni,pnj->ptij", a / a.shape[1], b)).flatten(2)
-        return F.normalize(z * (z.abs() + ROOT_EPSILON).rsqrt(), dim=-1)
+        # A clamp, because the ONNX optimiser drops an addend this small as if it were 0.
+        return F.normalize(z * z.abs().clamp_min(ROOT_EPSILON).rsqrt(), dim=-1)
 
 
 class LowRankProduct(nn.Module):
