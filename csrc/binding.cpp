@@ -68,6 +68,8 @@ PYBIND11_MODULE(_native, module) {
   KERNEL(attention_backward);
   KERNEL(relation_forward);
   KERNEL(relation_backward);
+  KERNEL(group_moments);
+  KERNEL(group_moments_backward);
   KERNEL(winograd_weights);
   KERNEL(winograd_weights_backward);
   KERNEL(conv_forward);

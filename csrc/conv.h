@@ -166,8 +166,8 @@ class ConvStep {
       float *at[36], *to = inputs_ + tile * kBlock;
       locate_inputs(at, plane, y, x);
       for (Index j = 0; j < width; j += kLanes)
-        transform<InputTransform>([&](int i) INLINED { return load(at[i] + j); },
-                                  [&](int i, Vec v) INLINED { store(to + i * stride + j, v); });
+        transform<InputTransform>([&](int i) INLINED { if (i % 6 >= 2) prefetch(at[i] + j + 4 * plane.stride); return load(at[i] + j); },
+                                  [&](int i, Vec v) INLINED { prefetch(to + i * stride + j + kBlock); store(to + i * stride + j, v); });
     });
   }
 
@@ -208,8 +208,8 @@ class ConvStep {
         float *at[16], *to = outputs_ + tile * o;
         locate<4>(at, plane, 0, t_.out_height, t_.out_width, y, x);
         for (Index j = 0; j < o; j += kLanes)
-          transform<OutputAdjoint>([&](int i) INLINED { return load(at[i] + j); },
-                                   [&](int i, Vec v) INLINED { store(to + i * stride + j, v); });
+          transform<OutputAdjoint>([&](int i) INLINED { prefetch(at[i] + j + 4 * o); return load(at[i] + j); },
+                                   [&](int i, Vec v) INLINED { prefetch(to + i * stride + j + o); store(to + i * stride + j, v); });
       });
     }
   }
@@ -237,7 +237,7 @@ class ConvStep {
       float *at[36], *from = inputs_ + tile * kBlock;
       locate_inputs(at, plane, y, x);
       for (Index j = 0; j < width; j += kLanes)
-        transform<InputAdjoint>([&](int i) INLINED { return load(from + i * stride + j); },
+        transform<InputAdjoint>([&](int i) INLINED { prefetch(from + i * stride + j + kBlock); return load(from + i * stride + j); },
                                 [&](int i, Vec v) INLINED { add_to(at[i] + j, v); });
     });
   }

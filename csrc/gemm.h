@@ -76,6 +76,12 @@ struct Add {
   INLINE void operator()(Index i, Index j, Vec x) const { add_to(out + i * row + j, x); }
 };
 
+// Adds the sum of b's rows to `out`.
+inline void add_rows(float* out, Index rows, Index columns, Right b) {
+  const float one = 1;
+  gemm(1, columns, rows, {&one, 0, 0}, b, Add{out, 0});
+}
+
 // A product with a long depth, in slices that keep both operands in the L1 cache. `finish` adds.
 template <class Finish>
 void gemm_deep(Index rows, Index columns, Index depth, Left a, Right b, Finish finish) {

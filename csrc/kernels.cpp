@@ -1,5 +1,6 @@
 // All kernels for one instruction set, which TOAN_ISA names. Everything in the headers has
 // internal linkage and uses no standard template, so no code leaks from one set into another.
+#include "moments.h"
 #include "relation.h"
 #include "stem.h"
 
@@ -25,6 +26,7 @@ double multiply_adds(Index steps, int threads) {
 
 const Kernels TOAN_ISA = {
     attention_forward, attention_backward, relation_forward, relation_backward,
+ group_moments, group_moments_backward,
     winograd_weights,  winograd_weights_backward, conv_forward, conv_backward,
     stem_moments, stem_forward, stem_backward, channel_moments,
     activate_forward, activate_sums, activate_backward, multiply_adds,

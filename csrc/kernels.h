@@ -53,6 +53,8 @@ struct Kernels {
   void (*relation_backward)(Floats prototypes, Bilinear, Floats transposed, Conv, Floats grad,
                             Floats dprototypes, Floats dquery, Floats dweights, Floats dbiases,
                             Floats dconv, int threads);
+  void (*group_moments)(Floats rows, Floats centre, Index span, Floats out, int threads);
+  void (*group_moments_backward)(Floats rows, Floats mean, Index span, Floats slope, Floats offset, Floats grad, Floats out, int threads);
   void (*winograd_weights)(Floats taps, Floats out, int threads);
   void (*winograd_weights_backward)(Floats parts, Floats dtaps, int threads);
   void (*conv_forward)(Floats maps, Conv, Floats out, int threads);

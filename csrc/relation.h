@@ -43,6 +43,7 @@ class Relation {
   void write(Index map, Index block, Plane z) {
     if (opens_query(map)) rectify(kV, query(map), block, v_query_);
     project(kU, prototype(map), block, [z, other = v_query_](Index i, Index j, Vec x) INLINED {
+      prefetch(other + (i + 6) * kBlock + j), prefetch(z.data + (i + 6) * z.stride + j);
       store(z.data + i * z.stride + j, x * load(other + i * kBlock + j));
     });
   }
@@ -92,7 +93,7 @@ class Relation {
       const float* bias = in_.biases.data + factor * m_ + block * kBlock + out.begin;
       gemm(patch_.positions.size(), out.size(), read.size(), {maps + read.begin, c_, 1},
            {in_.weights.data + weight_row(factor, block, read.begin) + out.begin, kBlock},
-           [=](Index i, Index j, Vec x) INLINED { finish(i, out.begin + j, relu(x + load(bias + j))); });
+           [=, next = maps + read.begin + 12 * c_, c = c_](Index i, Index j, Vec x) INLINED { if (j == 0) prefetch(next + i * c); finish(i, out.begin + j, relu(x + load(bias + j))); });
     });
   }
 
@@ -144,6 +145,7 @@ class RelationBackward : Relation {
     float *own = factor(kU, map), *other = factor(kV, map);
     if (opens_query(map)) rectify(kV, query(map), block, other);
     project(kU, prototype(map), block, [=, z = z_](Index i, Index j, Vec x) INLINED {
+      prefetch(other + (i + 6) * kBlock + j), prefetch(own + (i + 6) * kBlock + j), prefetch(z + (i + 6) * kBlock + j);
       store(own + i * kBlock + j, x);
       store(z + i * kBlock + j, x * load(other + i * kBlock + j));
     });
@@ -185,8 +187,7 @@ class RelationBackward : Relation {
 
   void project_backward(Factor which, const float* maps, Index block, const float* grad, float* dmaps) const {
     const Index rows = patch_.positions.size(), m = which * m_ + block * kBlock;
-    const float one = 1;
-    gemm(1, block_width(block), rows, {&one, 0, 0}, {grad, kBlock}, Add{to.biases + m, 0});
+    add_rows(to.biases + m, rows, block_width(block), {grad, kBlock});
     for_groups(block, [&](Range out, Range read) {
       gemm_deep(read.size(), out.size(), rows, {maps + read.begin, 1, c_}, {grad + out.begin, kBlock},
                 Add{to.weights + weight_row(which, block, read.begin) + out.begin, kBlock});

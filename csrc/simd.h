@@ -33,6 +33,7 @@ typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
 INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
+INLINE void prefetch(const float* soon) { __builtin_prefetch(soon); }
 INLINE Vec splat(float x) { return x - Vec{}; }
 
 // Gives b if either is NaN.

@@ -34,7 +34,7 @@ class Bilinear(NamedTuple):
 def autocast(tensor: Tensor) -> Tensor:
     """The tensor as autocast would hand it to a matrix product."""
     device = tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if device != "meta" and torch.is_autocast_enabled(device):
         return (
             tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype(device))
         )

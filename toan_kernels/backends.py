@@ -128,7 +128,6 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-@torch.compiler.assume_constant_result
 def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     """The back end that runs: a named one or an error, or the fastest that can for "auto"."""
     if backend not in get_args(Backend):
@@ -146,3 +145,8 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
         _warn_once(f"toan_kernels is using its slow reference back end, not {fast}: {reason}")
         return "reference"
     return fast
+
+
+# What `torch.compiler.assume_constant_result` sets. Calling that would import the compiler, and
+# Triton with it, which takes seconds.
+choose._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-
-def wide(tensor: Tensor) -> Tensor:
-    """The tensor in float32 or wider, the precision of all statistics."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+from toan_kernels.backends import Backend
+from toan_kernels.moments import group_moments, wide
 
 
 def running_statistics(norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
@@ -43,23 +41,21 @@ def fold_running(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]
     return fold(conv.weight, conv.bias, norm, *running_statistics(norm))
 
 
-def group_moments(rows: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """[n, c] → each group's mean [N, c/N] and biased covariance [N, c/N, c/N]."""
-    mean = rows.mean(0)
-    centred = (rows - mean).unflatten(1, (groups, -1)).transpose(0, 1)
-    return mean.view(groups, -1), centred.mT @ centred / rows.shape[0]
-
-
-def fold_batch(conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor) -> tuple[Tensor, Tensor]:
+def fold_batch(
+    conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor, backend: Backend
+) -> tuple[Tensor, Tensor, Tensor]:
     """`fold` for a bias-free grouped 1×1 conv with this batch's statistics, without running it.
 
     For a group's input with mean μ and covariance Σ, Ua has mean Uμ and variance diag(UΣUᵀ).
+    Returns the weight, the bias, and the maps to apply them to (see `group_moments`).
     """
+    groups, width = conv.groups, conv.weight.shape[1]
+    maps = maps.movedim(-3, -1)
     with torch.autocast(maps.device.type, enabled=False):
-        rows = wide(maps).movedim(-3, -1).flatten(0, -2)
-        input_mean, covariance = group_moments(rows, conv.groups)
-        weight = conv.weight.to(rows.dtype).reshape(conv.groups, -1, conv.weight.shape[1])
-        mean = (weight * input_mean[:, None]).sum(-1).flatten()
-        variance = (weight @ covariance * weight).sum(-1).flatten().clamp_min(0)
+        rows, input_mean, covariance = group_moments(maps.flatten(0, -2), width, backend)
+        blocks = covariance.view(groups, width, groups, width).diagonal(0, 0, 2).movedim(-1, 0)
+        weight = conv.weight.to(blocks.dtype).reshape(groups, -1, width)
+        mean = (weight * input_mean.view(groups, 1, width)).sum(-1).flatten()
+        variance = (weight @ blocks * weight).sum(-1).flatten().clamp_min(0)
         track(norm, mean, variance, rows.shape[0])
-        return fold(conv.weight, None, norm, mean, variance)
+        return *fold(conv.weight, None, norm, mean, variance), rows.view(maps.shape).movedim(-1, -3)

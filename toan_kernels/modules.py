@@ -1,12 +1,18 @@
 """The ops with the convs and batch norms that the paper gives them."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan_kernels import arguments
 from toan_kernels.backends import Backend
 from toan_kernels.batch_norm import fold_batch, fold_running
+from toan_kernels.conv_block import normalise
 from toan_kernels.functional import Softmax, gpbp, tomm
+
+SLOPE = 0.2  # of d's LeakyReLU; the paper gives none, and this is DN4's
 
 
 def _expect_channels(name: str, maps: Tensor, channels: int) -> None:
@@ -24,21 +30,21 @@ class Embedding(nn.Module):
         self.conv = nn.Conv2d(channels, key_channels, 1)
         self.norm = nn.BatchNorm2d(key_channels)
 
-    def forward(self, *batches: Tensor) -> list[Tensor]:
+    def forward(self, batches: list[Tensor], backend: Backend) -> list[Tensor]:
         """Each […, c, h, w] → […, c′, h, w], all as one batch whatever their map sizes."""
-        batches = tuple(maps.movedim(-3, -1) for maps in batches)
+        batches = [maps.movedim(-3, -1) for maps in batches]
         rows = [maps.flatten(0, -2) for maps in batches]
         if self.norm.training:
-            out = nn.functional.linear(torch.cat(rows), self.conv.weight.flatten(1), self.conv.bias)
-            out = self.norm(out[None, None].movedim(-1, 1)).movedim(1, -1)[0, 0]
-            rows = list(nn.functional.leaky_relu(out, 0.2).split([part.shape[0] for part in rows]))
+            joint = F.linear(torch.cat(rows), self.conv.weight.flatten(1), self.conv.bias)
+            # Every map's positions divide into runs of this length, which serve as small maps.
+            run = math.gcd(*(maps.shape[-3] * maps.shape[-2] for maps in batches))
+            joint = joint.view(-1, 1, run, joint.shape[1]).movedim(-1, 1)
+            joint = normalise(joint, self.norm, SLOPE, False, backend).movedim(1, -1).flatten(0, 2)
+            rows = list(joint.split([part.shape[0] for part in rows]))
         else:
             weight, bias = fold_running(self.conv, self.norm)
             weight, bias = weight.flatten(1), bias.to(weight.dtype)
-            rows = [
-                nn.functional.leaky_relu_(nn.functional.linear(part, weight, bias), 0.2)
-                for part in rows
-            ]
+            rows = [F.leaky_relu_(F.linear(part, weight, bias), SLOPE) for part in rows]
         return [
             part.unflatten(0, maps.shape[:-1]).movedim(-1, -3)
             for part, maps in zip(rows, batches, strict=True)
@@ -80,8 +86,8 @@ class TOMM(nn.Module):
         if self.d is None:
             return query, support
         if self.d_query is not None:
-            return self.d_query(query)[0], self.d(support)[0]
-        key, query = self.d(support, query)
+            return self.d_query([query], self.backend)[0], self.d([support], self.backend)[0]
+        key, query = self.d([support, query], self.backend)
         return query, key
 
     def forward(
@@ -132,10 +138,10 @@ class GPBP(nn.Module):
         v, v_bias = fold_running(self.v, self.v_norm)
         return {"u": u, "v": v, "u_bias": u_bias, "v_bias": v_bias}
 
-    def _affine(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor) -> tuple[Tensor, Tensor]:
+    def _fold(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor) -> tuple[Tensor, ...]:
         if norm.training and maps.numel():
-            return fold_batch(conv, norm, maps)
-        return fold_running(conv, norm)
+            return fold_batch(conv, norm, maps, self.backend)
+        return *fold_running(conv, norm), maps
 
     def forward(
         self,
@@ -148,8 +154,8 @@ class GPBP(nn.Module):
         """[…, P, C, c, h, w] and […, P, c, h, w] → Z […, P, C, M, h, w], or its 3×3 conv."""
         _expect_channels("prototypes", prototypes, self.u.in_channels)
         _expect_channels("query", query, self.v.in_channels)
-        u, u_bias = self._affine(self.u, self.u_norm, prototypes)
-        v, v_bias = self._affine(self.v, self.v_norm, query)
+        u, u_bias, prototypes = self._fold(self.u, self.u_norm, prototypes)
+        v, v_bias, query = self._fold(self.v, self.v_norm, query)
         return gpbp(
             prototypes,
             query,
