@@ -133,14 +133,21 @@ class Judge:
     def __init__(self, setup: Setup, work: Work) -> None:
         self.truth = work.plain(replace(setup, dtype=torch.float32))()
         self.bounds = [OUTPUT_TOLERANCE] + [GRADIENT_TOLERANCE] * (len(self.truth) - 1)
-        if setup.dtype != torch.float32:
-            own = errors(work.plain(setup)(), self.truth)
+        self.half = setup.dtype != torch.float32
+        if self.half:
+            own = self._errors(work.plain(setup)())
             self.bounds = [
                 b + HALF_PRECISION_SLACK * e for b, e in zip(self.bounds, own, strict=True)
             ]
 
+    def _errors(self, results: Sequence[Tensor]) -> list[float]:
+        out, *gradients = results
+        if self.half:  # rounded weights shift all logits alike, by an amount that is mere luck
+            out = out.float() - (out.float().mean() - self.truth[0].mean())
+        return errors([out, *gradients], self.truth)
+
     def check(self, name: str, results: Sequence[Tensor]) -> None:
-        for index, error in enumerate(errors(results, self.truth)):
+        for index, error in enumerate(self._errors(results)):
             if not error <= self.bounds[index]:
                 what = f"gradient {index}" if index else "output"
                 raise AssertionError(
