@@ -68,20 +68,9 @@ def sum_so_far(rows, live, channel, G: tl.constexpr):
 
 @triton.jit(do_not_specialize=["P", "C", "splits"])
 def gpbp_bwd_kernel(
-    grad,
-    prototypes,
-    query,
-    projections,
-    taps,
-    dprototypes,
-    dquery,
-    dprojections,
-    tap_count,
-    P,
-    C,
-    splits,
-    G: tl.constexpr,
-):
+    grad, prototypes, query, projections, taps, dprototypes, dquery, dprojections,
+    tap_count, P, C, splits, G: tl.constexpr,
+):  # fmt: skip
     """A program owns a block of one span's features, and a share of the queries' rows.
 
     It is alone in adding to those features' gradients, so dZ is made once and needs no atomics.
@@ -207,20 +196,8 @@ def conv_gradient(
     owners = 3 * G.blocks * triton.cdiv(G.o, G.block_o)
     splits = plan.splits(owners, triton.cdiv(B * P * G.out_h * G.line, G.block_rows) * C)
     dtaps = weight.new_empty(splits, 3, 3, G.m, G.o, dtype=torch.float32)
-    launch(
-        gpbp_bwd_conv_kernel,
-        owners * splits,
-        fit_warps(plan.config, G),
-        grad,
-        prototypes,
-        query,
-        projections,
-        dtaps,
-        B * P,
-        C,
-        splits,
-        G,
-    )
+    args = grad, prototypes, query, projections, dtaps, B * P, C, splits, G
+    launch(gpbp_bwd_conv_kernel, owners * splits, fit_warps(plan.config, G), *args)
     return weight.new_empty(weight.shape).copy_(dtaps.sum(0).permute(3, 2, 0, 1))
 
 
@@ -249,17 +226,8 @@ def gpbp_backward(
     dprototypes, dquery = (x.new_empty(x.shape, dtype=summed) for x in (prototypes, query))
     partial = u_bias.new_empty(splits, 2, u.numel() + G.m)
     tensors = grad, prototypes, query, projections, taps, dprototypes, dquery, partial
-    launch(
-        gpbp_bwd_kernel,
-        owners * splits,
-        fit_warps(plan.config, G),
-        *tensors,
-        9,
-        B * P,
-        C,
-        splits,
-        G,
-    )
+    sizes = 9, B * P, C, splits, G
+    launch(gpbp_bwd_kernel, owners * splits, fit_warps(plan.config, G), *tensors, *sizes)
 
     dweights, dbiases = partial.sum(0).split([u.numel(), G.m], dim=1)
     gradients = [dprototypes.to(prototypes.dtype), dquery.to(query.dtype)]

@@ -23,18 +23,9 @@ def shift(tile, BY: tl.constexpr):
 
 @triton.jit
 def relate(
-    prototypes,
-    stride,
-    RING: tl.constexpr,
-    query,
-    projections,
-    conv,
-    out,
-    start,
-    P,
-    C,
-    G: tl.constexpr,
-):
+    prototypes, stride, RING: tl.constexpr, query, projections, conv, out,
+    start, P, C, G: tl.constexpr,
+):  # fmt: skip
     """Write one class's results for the tile of rows from `start`.
 
     Query p's prototype starts at row p·stride of `prototypes`; rows wrap at RING unless it is 0.
@@ -132,18 +123,6 @@ def gpbp_forward(
     step = tile_step(G)
     programs = triton.cdiv(B * P * G.out_h * G.line, step) * C
     projections, conv = (u, v, u_bias, v_bias), pack_conv(conv_weight, conv_bias)
-    launch(
-        gpbp_fwd_kernel,
-        programs,
-        plan.config,
-        prototypes,
-        query,
-        projections,
-        conv,
-        out,
-        B * P,
-        C,
-        step,
-        G,
-    )
+    args = prototypes, query, projections, conv, out, B * P, C, step, G
+    launch(gpbp_fwd_kernel, programs, plan.config, *args)
     return out

@@ -14,6 +14,7 @@ import torch
 import triton
 
 CONFIGS = Path(__file__).with_name("configs")
+REGISTERS = 65_536  # in an SM
 MIN_BLOCK = 16  # the smallest side of a tl.dot
 
 
@@ -91,5 +92,9 @@ def launch(kernel: Any, programs: int, config: Config, first: torch.Tensor, *res
 
     The grid has one axis, because the other two end at 65,535.
     """
+    options = {"num_warps": config.warps, "num_stages": config.stages}
+    if first.dtype == torch.float32:
+        # Left to choose, ptxas spills these kernels to fit one more program on an SM.
+        options["maxnreg"] = min(255, REGISTERS // (32 * config.warps))
     with torch.cuda.device_of(first):
-        kernel[(programs,)](first, *rest, num_warps=config.warps, num_stages=config.stages)
+        kernel[(programs,)](first, *rest, **options)

@@ -15,37 +15,24 @@ from .tomm_fwd import attention_for, class_softmaxes, class_tile, score, softmax
 
 
 @triton.jit
-def weights_and_gradient(
-    queries, grads, live, key, value, keys, keys_live, highest, inverse, rate, A: tl.constexpr
-):
-    """W and dW: [rows, keys]."""
-    scores = score(queries, live, key + keys * A.d, keys_live, A)
-    scores = tl.where(keys_live[None, :], scores, -float("inf"))
+def weights_and_gradient(rows, softmax, start, A: tl.constexpr):
+    """W and dW for the tile of a softmax's keys from `start`: [rows, keys]."""
+    queries, grads, live = rows
+    keys, values, length, highest, inverse, rate = softmax
+    j = start + tl.arange(0, A.block_keys)
+    scores = score(queries, live, keys + j.to(tl.int64) * A.d, j < length, A)
+    scores = tl.where((j < length)[None, :], scores, -float("inf"))
     weights = tl.exp2((scores - highest[:, None]) * rate) * inverse[:, None]
     dweights = tl.full(scores.shape, 0.0, tl.float32)
-    return weights, inner(
-        grads, live, value + keys * A.c, keys_live, dweights, A.c, A.block_c, A.tf32
-    )
+    values += j.to(tl.int64) * A.c
+    return weights, inner(grads, live, values, j < length, dweights, A.c, A.block_c, A.tf32)
 
 
 @triton.jit(do_not_specialize=["P", "C", "S"])
 def tomm_bwd_query_kernel(
-    grad,
-    query,
-    key,
-    value,
-    offsets,
-    out,
-    stats,
-    dquery,
-    deltas,
-    P,
-    C,
-    S,
-    scale,
-    rate,
-    A: tl.constexpr,
-):
+    grad, query, key, value, offsets, out, stats, dquery, deltas,
+    P, C, S, scale, rate, A: tl.constexpr,
+):  # fmt: skip
     """A program owns a tile of rows and a block of query channels. It also writes delta."""
     blocks: tl.constexpr = (A.d + A.block_d - 1) // A.block_d
     channel = tl.program_id(0) % blocks * A.block_d
@@ -55,57 +42,44 @@ def tomm_bwd_query_kernel(
     queries, live = query + (b * R + row) * A.d, row < R
     p, position = locate(start, A.block_rows, A.area)
 
+    # Large scores may round otherwise here than they did going forward, and a row of the logits'
+    # gradient sums to 0 only if delta comes from the same weights. Only full float32 can tell.
+    exact: tl.constexpr = query.dtype.element_ty == tl.float32 and not A.tf32
+
     acc = tl.full((A.block_rows, A.block_d), 0.0, tl.float32)
     for t in steps(0, C, 1):
         first, softmaxes, length = class_softmaxes(offsets, t, A)
         prototypes = (((b * P + p) * C + t) * A.area + position) * A.c
         grads = grad + prototypes
+        rows = queries, grads, live
         for i in steps(0, softmaxes, 1):
             s, saved = b * S + first + i, live & (length > 0)
             highest = tl.load(stats + s * 2 * R + row, saved, other=0.0)
             inverse = tl.load(stats + (s * 2 + 1) * R + row, saved, other=0.0)
+            keys, values = key + s * A.n * A.d, value + s * A.n * A.c
+
             delta = tl.full((A.block_rows,), 0.0, tl.float32)
-            if A.joint:  # the prototype is this softmax's own result, so delta is grad·out
+            if A.joint and not exact:  # the prototype is this softmax's result: delta is grad·out
                 for c in range(0, A.c, A.block_c):
                     results = load(out + prototypes, live, c, A.c, A.block_c).to(tl.float32)
                     delta += tl.sum(results * load(grads, live, c, A.c, A.block_c), 1)
             else:  # no shot's result was kept, so delta takes a pass of its own
+                total = delta
+                softmax = keys, values, length, highest, inverse, rate
                 for key_start in steps(0, length, A.block_keys):
-                    j = key_start + tl.arange(0, A.block_keys)
-                    weights, dweights = weights_and_gradient(
-                        queries,
-                        grads,
-                        live,
-                        key,
-                        value,
-                        s * A.n + j,
-                        j < length,
-                        highest,
-                        inverse,
-                        rate,
-                        A,
-                    )
+                    weights, dweights = weights_and_gradient(rows, softmax, key_start, A)
                     delta += tl.sum(weights * dweights, 1)
+                    total += tl.sum(weights, 1)
+                if exact:
+                    delta /= tl.where(saved, total, 1.0)
             tl.store(deltas + s * R + row, delta, saved & (channel == 0))
 
-            inverse /= softmaxes
+            softmax = keys, values, length, highest, inverse / softmaxes, rate  # the mean's share
             for key_start in steps(0, length, A.block_keys):
+                weights, dweights = weights_and_gradient(rows, softmax, key_start, A)
                 j = key_start + tl.arange(0, A.block_keys)
-                weights, dweights = weights_and_gradient(
-                    queries,
-                    grads,
-                    live,
-                    key,
-                    value,
-                    s * A.n + j,
-                    j < length,
-                    highest,
-                    inverse,
-                    rate,
-                    A,
-                )
-                keys = load(key + (s * A.n + j) * A.d, j < length, channel, A.d, A.block_d)
-                acc = dot((weights * (dweights - delta[:, None])).to(keys.dtype), keys, acc, A.tf32)
+                tile = load(keys + j.to(tl.int64) * A.d, j < length, channel, A.d, A.block_d)
+                acc = dot((weights * (dweights - delta[:, None])).to(tile.dtype), tile, acc, A.tf32)
     store(dquery + (b * R + row) * A.d, live, channel, A.d, acc * scale)
 
 
@@ -121,23 +95,9 @@ def class_of(offsets, C, s):
 
 @triton.jit(do_not_specialize=["P", "C", "S", "splits"])
 def tomm_bwd_key_kernel(
-    grad,
-    query,
-    key,
-    value,
-    offsets,
-    stats,
-    deltas,
-    dkey,
-    dvalue,
-    P,
-    C,
-    S,
-    splits,
-    scale,
-    rate,
-    A: tl.constexpr,
-):
+    grad, query, key, value, offsets, stats, deltas, dkey, dvalue,
+    P, C, S, splits, scale, rate, A: tl.constexpr,
+):  # fmt: skip
     """A program owns a tile of one support's keys, a block of channels and a share of the rows.
 
     dkey and dvalue are partial sums: [B, S, splits, n, channels]. Tiles are made as [keys, rows]
@@ -161,11 +121,8 @@ def tomm_bwd_key_kernel(
     in_class = (first <= s) & (s < tl.load(offsets + t + 1))  # only bad labels make it false
     slot = b * S + first if A.joint else support
     R = P.to(tl.int64) * A.area
-    keys, values, keys_live = (
-        key + (support * A.n + j) * A.d,
-        value + (support * A.n + j) * A.c,
-        j < A.n,
-    )
+    keys, values = key + (support * A.n + j) * A.d, value + (support * A.n + j) * A.c
+    keys_live = j < A.n
 
     dkeys = tl.full((A.block_keys, A.block_d), 0.0, tl.float32)
     dvalues = tl.full((A.block_keys, A.block_c), 0.0, tl.float32)
@@ -190,10 +147,9 @@ def tomm_bwd_key_kernel(
         dkeys = dot((weights * (dweights - delta)).to(query_tile.dtype), query_tile, dkeys, A.tf32)
 
     share = 1 / tl.maximum(softmaxes, 1).to(tl.float32)
-    store(
-        dkey + (partial * A.n + j) * A.d, keys_live, block * A.block_d, A.d, dkeys * (share * scale)
-    )
-    store(dvalue + (partial * A.n + j) * A.c, keys_live, block * A.block_c, A.c, dvalues * share)
+    sums = partial * A.n + j
+    store(dkey + sums * A.d, keys_live, block * A.block_d, A.d, dkeys * (share * scale))
+    store(dvalue + sums * A.c, keys_live, block * A.block_c, A.c, dvalues * share)
 
 
 def tomm_backward(
@@ -216,22 +172,8 @@ def tomm_backward(
     A = attention_for(query, value, C, joint, scale, plan)
     dquery, deltas = torch.empty_like(query), stats.new_empty(B, S, rows)
     programs = B * triton.cdiv(rows, A.block_rows) * triton.cdiv(d, A.block_d)
-    launch(
-        tomm_bwd_query_kernel,
-        programs,
-        plan.config,
-        *inputs,
-        out,
-        stats,
-        dquery,
-        deltas,
-        P,
-        C,
-        S,
-        scale,
-        rate,
-        A,
-    )
+    args = *inputs, out, stats, dquery, deltas, P, C, S, scale, rate, A
+    launch(tomm_bwd_query_kernel, programs, plan.config, *args)
 
     plan = plan_for("tomm_bwd_key", query)
     A = attention_for(query, value, C, joint, scale, plan)
@@ -239,21 +181,6 @@ def tomm_backward(
     owners = B * S * triton.cdiv(n, A.block_keys) * blocks
     splits = plan.splits(owners, triton.cdiv(rows, A.block_rows))
     dkey, dvalue = stats.new_empty(B, S, splits, n, d), stats.new_empty(B, S, splits, n, c)
-    launch(
-        tomm_bwd_key_kernel,
-        owners * splits,
-        plan.config,
-        *inputs,
-        stats,
-        deltas,
-        dkey,
-        dvalue,
-        P,
-        C,
-        S,
-        splits,
-        scale,
-        rate,
-        A,
-    )
+    args = *inputs, stats, deltas, dkey, dvalue, P, C, S, splits, scale, rate, A
+    launch(tomm_bwd_key_kernel, owners * splits, plan.config, *args)
     return dquery, dkey.sum(2).to(key.dtype), dvalue.sum(2).to(value.dtype)

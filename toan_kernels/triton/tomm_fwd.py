@@ -73,14 +73,14 @@ def score(a, a_live, b, b_live, A: tl.constexpr):
 
 
 @triton.jit
-def attend(
-    queries, live, key, value, first, softmaxes, length, channel, rate, stats, R, A: tl.constexpr
-):
+def attend(queries, live, supports, channel, rate, stats, R, A: tl.constexpr):
     """The prototypes of a tile of query rows, for block_c channels from `channel`.
 
-    `first` counts supports from the start of `key`. `stats` is None, or points at these rows in
-    [supports, 2, R], for each softmax's highest score and the inverse of its sum.
+    `supports` is key, value and what `class_softmaxes` gives, with `first` counted from the start
+    of `key`. `stats` is None, or points at these rows in [supports, 2, R], where each softmax
+    leaves its highest score and the inverse of its sum.
     """
+    key, value, first, softmaxes, length = supports
     mean = tl.full((A.block_rows, A.block_c), 0.0, tl.float32)
     for i in steps(0, softmaxes, 1):
         s = first + i
@@ -126,20 +126,8 @@ def tomm_fwd_kernel(query, key, value, offsets, out, stats, P, C, S, rate, A: tl
     row = start + tl.arange(0, A.block_rows)
     first, softmaxes, length = class_softmaxes(offsets, t, A)
     queries, live = query + (b * R + row) * A.d, row < R
-    mean = attend(
-        queries,
-        live,
-        key,
-        value,
-        b * S + first,
-        softmaxes,
-        length,
-        channel,
-        rate,
-        stats + row,
-        R,
-        A,
-    )
+    supports = key, value, b * S + first, softmaxes, length
+    mean = attend(queries, live, supports, channel, rate, stats + row, R, A)
     p, position = locate(start, A.block_rows, A.area)
     store(out + (((b * P + p) * C + t) * A.area + position) * A.c, live, channel, A.c, mean)
 
@@ -155,20 +143,6 @@ def tomm_forward(
     # Zeros, because a joint softmax fills only the slot of its class's first support.
     stats = query.new_zeros(B, S, 2, P * A.area, dtype=torch.float32)
     programs = B * C * triton.cdiv(P * A.area, A.block_rows) * triton.cdiv(A.c, A.block_c)
-    launch(
-        tomm_fwd_kernel,
-        programs,
-        plan.config,
-        query,
-        key,
-        value,
-        offsets,
-        out,
-        stats,
-        P,
-        C,
-        S,
-        softmax_rate(scale),
-        A,
-    )
+    args = query, key, value, offsets, out, stats, P, C, S, softmax_rate(scale), A
+    launch(tomm_fwd_kernel, programs, plan.config, *args)
     return out, stats

@@ -3,7 +3,7 @@
 A program walks along one run of a class's rows. It attends just far enough ahead for its next tile
 of results, and keeps those prototypes in a ring of a few hundred rows. So attention runs once a
 row, though every kernel row and every block of Z's channels reads it. Triton has no explicit shared
-memory: the rings are a scratch tensor, sized by the number of SMs and small enough to stay in L2.
+memory: the rings are a scratch tensor, sized by the number of SMs and meant to stay in L2.
 """
 
 import triton
@@ -40,25 +40,9 @@ def ring_rows(G: Relation) -> int:
 
 @triton.jit(do_not_specialize=["B", "P", "C", "S"])
 def tomm_gpbp_fwd_kernel(
-    query,
-    key,
-    value,
-    offsets,
-    features,
-    projections,
-    conv,
-    out,
-    rings,
-    B,
-    P,
-    C,
-    S,
-    rate,
-    STEP: tl.constexpr,
-    RING: tl.constexpr,
-    A: tl.constexpr,
-    G: tl.constexpr,
-):
+    query, key, value, offsets, features, projections, conv, out, rings,
+    B, P, C, S, rate, STEP: tl.constexpr, RING: tl.constexpr, A: tl.constexpr, G: tl.constexpr,
+):  # fmt: skip
     """The tiles of all episodes and classes are shared out evenly, in consecutive runs."""
     program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     ring = rings + program * RING * G.c
@@ -70,33 +54,20 @@ def tomm_gpbp_fwd_kernel(
     for index in steps(work * program // programs, work * (program + 1) // programs, 1):
         b, t, start = index // tiles // C, index // tiles % C, index % tiles * STEP
         first, softmaxes, length = class_softmaxes(offsets, t, A)
+        supports = key, value, b * S + first, softmaxes, length
         low, high = rows_read(start, P, G)
         attended = tl.where(start == 0, 0, tl.maximum(attended, low))
         while attended < high:
             row = attended + tl.arange(0, A.block_rows)
             queries, live = query + (b * R + row) * A.d, row < R
             for channel in range(0, A.c, A.block_c):
-                mean = attend(
-                    queries,
-                    live,
-                    key,
-                    value,
-                    b * S + first,
-                    softmaxes,
-                    length,
-                    channel,
-                    rate,
-                    None,
-                    R,
-                    A,
-                )
+                mean = attend(queries, live, supports, channel, rate, None, R, A)
                 store(ring + (row & (RING - 1)) * A.c, live, channel, A.c, mean)
             attended += A.block_rows
         tl.debug_barrier()  # threads read rows that others wrote
         results = out + (b * P * C + t) * (G.out_h * G.out_w) * (G.o if G.o else G.m)
-        relate(
-            ring, A.area, RING, features + b * R * G.c, projections, conv, results, start, P, C, G
-        )
+        episode = features + b * R * G.c
+        relate(ring, A.area, RING, episode, projections, conv, results, start, P, C, G)
         tl.debug_barrier()  # and overwrite rows that others read
 
 
@@ -127,19 +98,6 @@ def tomm_gpbp_forward(
     rings = query.new_empty(programs, ring, G.c)
     projections, conv = (u, v, u_bias, v_bias), pack_conv(conv_weight, conv_bias)
     tensors = query, key, value, offsets, query_features, projections, conv, out, rings
-    launch(
-        tomm_gpbp_fwd_kernel,
-        programs,
-        plan.config,
-        *tensors,
-        B,
-        P,
-        C,
-        S,
-        softmax_rate(scale),
-        step,
-        ring,
-        A,
-        G,
-    )
+    scalars = B, P, C, S, softmax_rate(scale), step, ring, A, G
+    launch(tomm_gpbp_fwd_kernel, programs, plan.config, *tensors, *scalars)
     return out

@@ -1,0 +1,79 @@
+"""Every shipped configuration compiles for its GPU, fits it, and uses it well. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import fields, replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu.compiler import SHARED_MEMORY, Figures, faults
+from benchmarks.gpu.workloads import DTYPES, KERNELS, SIZES
+from toan_kernels.triton import launch
+
+
+def assert_no_faults(arch, precisions, sizes):
+    # In a process of its own, because this one's kernels are the interpreter's.
+    command = [sys.executable, "-m", "benchmarks.gpu.compiler", "--arch", str(arch)]
+    done = subprocess.run(
+        [*command, "--precision", *precisions, "--sizes", *sizes],
+        cwd=Path(__file__).resolve().parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert {row["kernel"] for row in rows} == set(KERNELS)
+    found = []
+    for row in rows:
+        figures = Figures(**{field.name: row[field.name] for field in fields(Figures)})
+        broken = faults(figures, row["precision"], row["sizes"], SHARED_MEMORY[arch])
+        if arch == 90 and row["precision"] == "half" and row["sizes"] == "paper":
+            assert figures.mma == "wgmma", row
+        found += [f"{fault}: {row}" for fault in broken]
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_at_the_papers_sizes(arch):
+    assert_no_faults(arch, DTYPES, ["paper"])
+
+
+def test_wide_channels_fit_the_least_shared_memory():
+    assert_no_faults(86, ["half"], ["wide"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
+def test_at_other_sizes(arch, precision):
+    assert_no_faults(arch, [precision], [name for name in SIZES if name != "paper"])
+
+
+@pytest.mark.parametrize("path", sorted(launch.CONFIGS.glob("*.json")), ids=lambda path: path.stem)
+def test_each_table_is_complete_and_checked(path):
+    table = launch.read_table(path.stem)
+    assert table.keys() == DTYPES.keys()
+    assert all(set(configs) == set(KERNELS) for configs in table.values())
+    assert int(path.stem.removeprefix("sm_")) in SHARED_MEMORY, "give its shared memory there"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        dict(shared=101_377),
+        dict(tensor_memory=1024),
+        dict(mma=""),
+        dict(spilled=8),
+        dict(serialized=True),
+        dict(programs=131),
+    ],
+    ids=str,
+)
+def test_each_fault_is_seen(change):
+    good = Figures(132, 255, 0, 101_376, 512, False, "wgmma")
+    assert not faults(good, "half", "paper", SHARED_MEMORY[86])
+    assert len(faults(replace(good, **change), "half", "paper", SHARED_MEMORY[86])) == 1
