@@ -5,7 +5,7 @@ import os
 import signal
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -26,7 +26,7 @@ def _work(job: Job, pipe: Connection) -> None:
         pipe.send(("error", traceback.format_exc()))
 
 
-def run(jobs: list[Job], deadline: float) -> Iterator[tuple[str, Any]]:
+def run(jobs: Iterable[Job], deadline: float) -> Iterator[tuple[str, Any]]:
     """What the jobs send, as it comes. They run side by side until `deadline` (time.monotonic).
 
     A job that raises or dies adds ("error", why), and one that is cut short (OUT_OF_TIME, None).
@@ -41,7 +41,8 @@ def run(jobs: list[Job], deadline: float) -> Iterator[tuple[str, Any]]:
             sender.close()
             running[receiver] = process
         while running and (left := deadline - time.monotonic()) > 0:
-            for receiver in wait(list(running), left):
+            ready: list[Any] = wait(list(running), left)
+            for receiver in ready:
                 try:
                     yield receiver.recv()
                 except EOFError:

@@ -92,7 +92,8 @@ class Report:
         """A CUDA fault spoils its process, so after a failure a new one takes the rows left."""
         title = f"races {'with' if compile else 'without'} torch.compile"
         rows: dict[str, Any] = {}
-        planned, started, failed = ["all"], [], []
+        started: list[str] = []
+        planned, failed = ["all"], []
         while time.monotonic() < deadline:
             before = len(started)
             job = partial(steps.races, compile, list(started), self.rehearse)

@@ -70,6 +70,8 @@ def training(rehearse: bool, send: Send) -> None:
     from toan.training.processes import Compute
     from toan.training.testing import Protocol, evaluate_run
 
+    episode: dict[str, Any]
+    settings: dict[str, Any]
     if rehearse:
         model, episode = {"bilinear_dim": 16, "image_size": 48}, {"ways": 2, "queries": 1}
         settings, log_every, tests = {"episodes": 2}, 1, 2
@@ -111,7 +113,7 @@ def races(compile: bool, skip: list[str], rehearse: bool, send: Send) -> None:
     from benchmarks.race import Setup
     from benchmarks.suite import RACES, Suite
 
-    works = list(dict.fromkeys([*WHOLE_MODEL, *OPS, *([] if compile else RACES)]))
+    works: list[Any] = list(dict.fromkeys([*WHOLE_MODEL, *OPS, *([] if compile else RACES)]))
     if rehearse:
         suite = Suite(Setup("cpu", torch.float32, "triton", tiny=True, compile=compile))
         works = works[3::4]  # a row of each kind, in a quarter of the time

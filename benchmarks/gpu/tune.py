@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -139,7 +140,7 @@ class Bench:
     def compiler_faults(self, config: Config) -> list[str]:
         if self.device == "cpu":
             return []  # nothing is compiled under the interpreter
-        gpu = torch.cuda.get_device_properties(self.device)
+        gpu: Any = torch.cuda.get_device_properties(self.device)
         for name in (*compiler.TUNED_SIZES, "resnet", "wide"):
             arch, configs = 10 * gpu.major + gpu.minor, self.with_candidate(config)
             figures = compiler.figures_of(

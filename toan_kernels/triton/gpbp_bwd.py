@@ -4,6 +4,8 @@ The gradient of the conv's output is in memory, where a shift is free. A weight'
 over all rows: each program sums a share of them, and PyTorch adds the shares in a fixed order.
 """
 
+# mypy: allow-untyped-defs
+
 from dataclasses import replace
 
 import torch

@@ -5,6 +5,8 @@ costs a sixth of the conv at the paper's sizes, and multiplies it unshifted by t
 taps. Only the three finished sums are shifted, by 0, 1 and 2 rows.
 """
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor

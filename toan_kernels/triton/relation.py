@@ -8,6 +8,8 @@ a row of the map. With it, there is a line for each row of the output, as long a
 the input: row (y, x) stands for Z[y + ky - padding, x - padding] under kernel row ky.
 """
 
+# mypy: allow-untyped-defs
+
 from dataclasses import dataclass
 
 import triton

@@ -2,7 +2,10 @@
 
 Tensors have channels last, so each position is one contiguous row. A set of rows is passed as a
 vector of pointers to their first channels, with a mask `live`. Rows that aren't live read as 0.
+Device functions annotate only their constants, because Triton reads annotations as its own types.
 """
+
+# mypy: allow-untyped-defs
 
 from collections.abc import Iterator
 from typing import Any

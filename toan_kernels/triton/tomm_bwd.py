@@ -4,6 +4,8 @@ With weights W and dW = grad·valueᵀ, the logits' gradient is W ⊙ (dW - delt
 sum of W ⊙ dW over a softmax's keys.
 """
 
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl
@@ -181,6 +183,7 @@ def tomm_backward(
     owners = B * S * triton.cdiv(n, A.block_keys) * blocks
     splits = plan.splits(owners, triton.cdiv(rows, A.block_rows))
     dkey, dvalue = stats.new_empty(B, S, splits, n, d), stats.new_empty(B, S, splits, n, c)
-    args = *inputs, stats, deltas, dkey, dvalue, P, C, S, splits, scale, rate, A
-    launch(tomm_bwd_key_kernel, owners * splits, plan.config, *args)
+    tensors = *inputs, stats, deltas, dkey, dvalue
+    scalars = P, C, S, splits, scale, rate, A
+    launch(tomm_bwd_key_kernel, owners * splits, plan.config, *tensors, *scalars)
     return dquery, dkey.sum(2).to(key.dtype), dvalue.sum(2).to(value.dtype)

@@ -3,6 +3,8 @@
 The positions of all of an episode's queries form one axis of rows, so only its last tile is padded.
 """
 
+# mypy: allow-untyped-defs
+
 import math
 from dataclasses import dataclass
 

@@ -6,6 +6,8 @@ row, though every kernel row and every block of Z's channels reads it. Triton ha
 memory: the rings are a scratch tensor, sized by the number of SMs and meant to stay in L2.
 """
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 from torch import Tensor
