@@ -15,7 +15,6 @@ from benchmarks.race import Run, Setup, Stage
 
 QUERIES = {1: 75, 5: 50}  # of the paper's 5-way episodes, by shots
 GROUPS = 4
-WINOGRAD_TILE = 4  # F(4x4, 3x3): 36 products for 16 outputs
 
 COMPILED: Stage = [dict(compiled=False), dict(compiled=True)]
 DENSE: Stage = [dict(dense=False), dict(dense=True)]
@@ -165,7 +164,10 @@ class Op:
         # Backward: the projection again, and the gradients of its input and its weight.
         projections = (pairs + queries) * positions * m * c // GROUPS * (4 if self.backward else 1)
         if setup.backend == "cpu":
-            products = math.ceil((side - 2) / WINOGRAD_TILE) ** 2 * (WINOGRAD_TILE + 2) ** 2
+            from toan_kernels.cpu.conv import winograd_tile  # the extension may not be built
+
+            tile = winograd_tile(m, side - 2, side - 2)
+            products = math.ceil((side - 2) / tile) ** 2 * (tile + 2) ** 2
         else:
             products = (side - 2) ** 2 * 9
         conv = pairs * products * m * c * (3 if self.backward else 1)

@@ -9,8 +9,10 @@ namespace {
 
 template <int kCount>
 INLINE Vec window_max(const Vec* y) {
-  if constexpr (kCount == 1) return y[0];
-  else return pool_max(pool_max(y[0], y[1]), pool_max(y[2], y[3]));
+  if constexpr (kCount == 1)
+    return y[0];
+  else
+    return pool_max(pool_max(y[0], y[1]), pool_max(y[2], y[3]));
 }
 
 // The gradient of leaky_relu(max(y)). As in PyTorch, the first of equal maxima takes all of it.
@@ -42,7 +44,8 @@ INLINE void for_windows(const Floats maps, const float* norm, Index map, Index r
       w.channel = j;
       w.out = ((map * (height / kSide) + row) * (width / kSide) + x) * c + j;
       UNROLL for (int i = 0; i < w.kCount; ++i) {
-        w.in[i] = ((map * height + row * kSide + i / kSide) * width + x * kSide + i % kSide) * c + j;
+        w.in[i] =
+            ((map * height + row * kSide + i / kSide) * width + x * kSide + i % kSide) * c + j;
         w.centred[i] = load(maps.data + w.in[i]) - load(norm + j);
         w.y[i] = w.centred[i] * load(norm + c + j) + load(norm + 2 * c + j);
       }
@@ -53,7 +56,8 @@ INLINE void for_windows(const Floats maps, const float* norm, Index map, Index r
 template <class Visit>
 INLINE void for_windows(Floats maps, Floats norm, bool pool, Index map, Visit visit) {
   for (Index row = 0; row < maps.shape[1] / (pool ? 2 : 1); ++row)
-    pool ? for_windows<2>(maps, norm.data, map, row, visit) : for_windows<1>(maps, norm.data, map, row, visit);
+    pool ? for_windows<2>(maps, norm.data, map, row, visit)
+         : for_windows<1>(maps, norm.data, map, row, visit);
 }
 
 // Each map's mean and its sum of squares about that mean: [N, H, W, C] → [N, 2, C].
@@ -66,7 +70,8 @@ void channel_moments(Floats maps, Floats out, int threads) {
       for (Index row = map * height; row < (map + 1) * height; ++row)
         for (Index j = 0; j < c; j += kLanes) {
           Vec sum = {};
-          for (Index x = 0; x < width; ++x) sum += term(load(maps.data + (row * width + x) * c + j), j);
+          for (Index x = 0; x < width; ++x)
+            sum += term(load(maps.data + (row * width + x) * c + j), j);
           add_to(total + j, sum);
         }
     };
@@ -85,7 +90,8 @@ void activate_forward(Floats maps, Floats norm, float slope, bool pool, Floats o
 }
 
 // Each map's Σ dy and Σ dy · (x − mean): [N, 2, C].
-void activate_sums(Floats maps, Floats norm, float slope, bool pool, Floats grad, Floats out, int threads) {
+void activate_sums(Floats maps, Floats norm, float slope, bool pool, Floats grad, Floats out,
+                   int threads) {
   const Index c = maps.shape[3];
   parallel(maps.shape[0], threads, [=](Index map, int) {
     float* sums = out.data + map * 2 * c;
@@ -100,7 +106,8 @@ void activate_sums(Floats maps, Floats norm, float slope, bool pool, Floats grad
 }
 
 // dx = norm[1] · (dy − means[0] − (x − mean) · means[1]), also where the pool dropped x.
-void activate_backward(Floats maps, Floats norm, float slope, bool pool, Floats grad, Floats means, Floats dmaps, int threads) {
+void activate_backward(Floats maps, Floats norm, float slope, bool pool, Floats grad, Floats means,
+                       Floats dmaps, int threads) {
   const Index height = maps.shape[1], width = maps.shape[2], c = maps.shape[3];
   auto write = [=](Index at, Index j, Vec centred, Vec dy) INLINED {
     const Vec through_statistics = load(means.data + j) + centred * load(means.data + c + j);

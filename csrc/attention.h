@@ -15,9 +15,10 @@ constexpr Index kClassGroup = 8;  // classes that share one transposition of a q
 
 // [rows, width] → [width, kQueryTile], with zeros up to the next whole vector.
 void transpose(float* to, const float* from, Index rows, Index width, float factor) {
-  for (Index k = 0; k < width; ++k) store(to + k * kQueryTile + (rows - 1) / kLanes * kLanes, Vec{});
+  for (Index k = 0; k < width; ++k)
+    store(to + k * kQueryTile + (rows - 1) / kLanes * kLanes, Vec{});
   for (Index i = 0; i < rows; ++i)
-    UNROLL for (Index k = 0; k < width; ++k) to[k * kQueryTile + i] = from[i * width + k] * factor;
+    _Pragma("GCC unroll 8") for (Index k = 0; k < width; ++k) to[k * kQueryTile + i] = from[i * width + k] * factor;
 }
 
 // The keys under one softmax: a shot's, or with `joint` all of a class's.

@@ -31,7 +31,7 @@ namespace {
 // Binds a struct whose arrays stay alive as long as it does.
 template <class Struct, class... Fields>
 void def_struct(py::module_& module, const char* name) {
-  py::class_<Struct>(module, name, py::dynamic_attr())
+  py::class_<Struct>(module, name)
       .def(py::init([](Fields... fields) { return Struct{fields...}; }), py::keep_alive<1, 2>(),
            py::keep_alive<1, 3>(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>());
 }

@@ -1,123 +1,79 @@
 // A Winograd 3×3 conv that asks a Source for its input, a block of channels at a time, just before
 // it needs them. The Source can read a tensor, or make Z in cache.
 //
-// A Source has:
-//   begin(patch)                       before a patch's first block
-//   Plane read(map, block)             the patch's positions of that map
-//   Plane gradient(map, block)         where to add their gradient
-//   backward(map, block)               after that has been added; maps come in order
+// A Source has these methods, and maps come to each of them in order:
+//   begin(patch)                  before a patch's first block
+//   Plane read(map, block)        the patch's positions of that map
+//   Plane gradient(map, block)    where to add their gradient
+//   backward(map, block)          after that has been added
 #pragma once
 
-#include <stdlib.h>
 #include "gemm.h"
+#include "tiling.h"
 #include "winograd.h"
 
 namespace toan {
 namespace {
-
-constexpr Index kBlock = 64;  // channels; one register tile wide with AVX-512
-
-// The piece of input that one step works on: the same positions of some consecutive maps.
-struct Patch {
-  Range maps, positions;
-};
-
-// Position i of a patch starts at data + i * stride.
-struct Plane {
-  float* data;
-  Index stride;
-};
-
-struct Maps {
-  Index count, height, width, channels;
-  Index blocks() const { return ceil_div(channels, kBlock); }
-  Index block_width(Index block) const { return min(kBlock, channels - block * kBlock); }
-};
-
-// Cuts a conv into steps of about `budget` tiles: several small maps, or a band of a large one.
-// More tiles share each pass over the weights, and fewer stay in the L2 cache.
-struct Tiling {
-  Maps in;
-  Index padding, outputs, out_height, out_width, tile_rows, tile_columns, bands, maps;
-
-  // Steps hold whole groups of `together` maps, or equal parts of one, where that fits.
-  Tiling(Maps in, const Conv& conv, Index outputs, Index budget, Index together)
-      : in(in), padding(conv.padding), outputs(outputs) {
-    const Index multiple = conv.pool ? 2 : 1;  // the pool drops an odd last row and column
-    out_height = (in.height + 2 * padding - 2) / multiple * multiple;
-    out_width = (in.width + 2 * padding - 2) / multiple * multiple;
-    tile_rows = ceil_div(out_height, 4), tile_columns = ceil_div(out_width, 4);
-    bands = ceil_div(tile_rows, max(1, budget / tile_columns));
-    maps = max(1, budget / (tile_rows * tile_columns));
-    maps = maps >= together ? maps / together * together
-                            : ceil_div(together, ceil_div(together, maps));
-    maps = min(maps, in.count);
-  }
-
-  Index band_rows() const { return ceil_div(tile_rows, bands); }
-  Index most_positions() const { return min(in.height, 4 * band_rows() + 2) * in.width; }
-  Index steps() const { return ceil_div(in.count, maps) * bands; }
-
-  // Floats between the 36 planes [tiles, width]; the odd cache line spreads them over the sets.
-  Index plane(Index width) const { return maps * band_rows() * tile_columns * width + 16; }
-};
 
 class ConvStep {
  public:
   ConvStep(const Tiling& tiling, const Conv& conv, Arena& arena)
       : t_(tiling),
         conv_(conv),
-        in_plane_(tiling.plane(kBlock)),
-        out_plane_(tiling.plane(tiling.outputs)),
-        inputs_(arena.take(36 * in_plane_)),
-        outputs_(arena.take(36 * out_plane_)),
+        in_plane_(tiling.plane_size(kBlock)),
+        out_plane_(tiling.plane_size(tiling.outputs)),
+        inputs_(arena.take(tiling.planes * in_plane_)),
+        outputs_(arena.take(tiling.planes * out_plane_)),
         outside_(arena.take(max(kBlock, tiling.outputs))) {}
 
   template <class Source>
-  void forward(Source& source, Index step, float* out) {
-    const Index first = step / t_.bands * t_.maps, o = t_.outputs;
-    source.begin(select({first, min(t_.in.count, first + t_.maps)}, step % t_.bands));
+  void forward(Source& source, Range maps, Index band, float* out) {
+    source.begin(select(maps, band));
     for (Index block = 0; block < t_.in.blocks(); ++block) {
       transform_inputs(source, block);
-      for (Index i = 0; i < 36; ++i) {
-        const float* weights = conv_.weights.data + (block * 36 + i) * kBlock * o;
-        float* sums = outputs_ + i * out_plane_;
-        const Left left{inputs_ + i * in_plane_, kBlock, 1};
-        const Index depth = t_.in.block_width(block);
-        if (block == 0) gemm(tiles_, o, depth, left, {weights, o}, Ahead<Store>{{sums, o}, weights + kBlock * o});
-        else gemm(tiles_, o, depth, left, {weights, o}, Ahead<Add>{{sums, o}, weights + kBlock * o});
-      }
+      block ? multiply<Add>(block) : multiply<Store>(block);
     }
-    for (Index map = maps_.begin; map < maps_.end; ++map) write_outputs(map, out);
+    for (Index map = maps.begin; map < maps.end; ++map)
+      with_winograd(t_.planes, [&](auto f) { write_outputs(f, map, out); });
   }
 
-  // Adds the gradients of these maps to the source's, and to dweights [blocks, 36, 64, O].
+  // Adds the gradients of these maps to the source's, and sets dweights [blocks, planes, 64, O].
   template <class Source>
-  void backward(Source& source, Range maps, const float* grad, float* dweights) {
-    for (Index first = maps.begin; first < maps.end; first += t_.maps)
-      for (Index band = 0; band < t_.bands; ++band) {
-        source.begin(select({first, min(maps.end, first + t_.maps)}, band));
-        transform_gradient(grad);
-        for (Index block = 0; block < t_.in.blocks(); ++block) backward_block(source, block, dweights);
+  void backward(Source& source, Range maps, float* grad, float* dweights) {
+    zero(dweights, t_.weights_size());
+    const Index batches = t_.batches(maps, 1);
+    for (Index step = 0; step < batches * t_.bands; ++step) {
+      source.begin(select(t_.batch(maps, batches, step / t_.bands), step % t_.bands));
+      with_winograd(t_.planes, [&](auto f) { transform_gradient(f, grad); });
+      for (Index block = 0; block < t_.in.blocks(); ++block) {
+        transform_inputs(source, block);
+        multiply_backward(block, dweights);
+        for (Index map = maps_.begin; map < maps_.end; ++map) {
+          const Plane plane = source.gradient(map, block);
+          with_winograd(t_.planes, [&](auto f) { scatter_gradient(f, plane, map, block); });
+          source.backward(map, block);
+        }
       }
+    }
   }
 
  private:
   const Tiling& t_;
   const Conv& conv_;
   const Index in_plane_, out_plane_;
-  float *const inputs_, *const outputs_;
-  float* const outside_;  // stands for every position beyond a map's edge
+  float *const inputs_, *const outputs_;  // in the Winograd domain: [planes, tiles, channels]
+  float* const outside_;                  // stands for every position beyond a map's edge
   Range maps_{}, tile_rows_{};
   Index top_ = 0, tiles_ = 0;
 
-  // Also prefetches the weights of the next product, which are too many for the L2 cache.
+  // Also fetches an operand of the next product: the weights are too many for the L2 cache.
   template <class Finish>
   struct Ahead {
     Finish finish;
     const float* next;
     INLINE void operator()(Index i, Index j, Vec x) const {
       __builtin_prefetch(next + i * finish.row + j, 0, 2);
+      prefetch(finish.out + (i + kTileRows) * finish.row + j);
       finish(i, j, x);
     }
   };
@@ -125,9 +81,33 @@ class ConvStep {
   Patch select(Range maps, Index band) {
     maps_ = maps, tile_rows_ = part_of(t_.tile_rows, t_.bands, band);
     tiles_ = maps.size() * tile_rows_.size() * t_.tile_columns;
-    top_ = max(0, 4 * tile_rows_.begin - t_.padding);
-    const Index bottom = min(t_.in.height, 4 * tile_rows_.end + 2 - t_.padding);
+    top_ = max(0, t_.tile * tile_rows_.begin - t_.padding);
+    const Index bottom = min(t_.in.height, t_.tile * tile_rows_.end + 2 - t_.padding);
     return {maps, {top_ * t_.in.width, bottom * t_.in.width}};
+  }
+
+  template <class Finish>
+  void multiply(Index block) {
+    const Index o = t_.outputs;
+    for (Index i = 0; i < t_.planes; ++i) {
+      const float* weights = conv_.weights.data + (block * t_.planes + i) * kBlock * o;
+      gemm(tiles_, o, t_.in.block_width(block), {inputs_ + i * in_plane_, kBlock, 1}, {weights, o},
+           Ahead<Finish>{{outputs_ + i * out_plane_, o}, weights + kBlock * o});
+    }
+  }
+
+  // The inputs' gradient takes their place.
+  void multiply_backward(Index block, float* dweights) {
+    const Index o = t_.outputs, width = t_.in.block_width(block);
+    for (Index i = 0; i < t_.planes; ++i) {
+      const Index offset = (block * t_.planes + i) * kBlock * o;
+      const float *grad = outputs_ + i * out_plane_, *weights = conv_.weights.data + offset;
+      float* inputs = inputs_ + i * in_plane_;
+      gemm(width, o, tiles_, {inputs, 1, kBlock}, {grad, o},
+           Ahead<Add>{{dweights + offset, o}, weights});
+      gemm(tiles_, width, o, {grad, o, 1}, {weights, kBlock},
+           Ahead<Store>{{inputs, kBlock}, dweights + offset + kBlock * o});
+    }
   }
 
   // Calls visit(index in the step, y, x) with the top left output of each of a map's tiles.
@@ -135,113 +115,145 @@ class ConvStep {
   INLINE void for_tiles(Index map, Visit visit) const {
     Index tile = (map - maps_.begin) * tile_rows_.size() * t_.tile_columns;
     for (Index row = tile_rows_.begin; row < tile_rows_.end; ++row)
-      for (Index column = 0; column < t_.tile_columns; ++column) visit(tile++, 4 * row, 4 * column);
+      for (Index column = 0; column < t_.tile_columns; ++column)
+        visit(tile++, t_.tile * row, t_.tile * column);
   }
 
   // Points at the square of positions from (y, x) in a map whose plane starts at row `top`.
   template <int kSide>
-  INLINE void locate(float** at, Plane plane, Index top, Index height, Index width, Index y, Index x) const {
-    const Index corner = (y - top) * width + x;
-    UNROLL for (int i = 0; i < kSide; ++i)
-      UNROLL for (int j = 0; j < kSide; ++j) {
-        const bool inside = std::uint64_t(y + i) < std::uint64_t(height) && std::uint64_t(x + j) < std::uint64_t(width);
-        at[i * kSide + j] = inside ? plane.data + (corner + i * width + j) * plane.stride : outside_;
-      }
+  INLINE void locate(float** at, Plane plane, Index top, Index height, Index width, Index y,
+                     Index x) const {
+    for (int i = 0; i < kSide; ++i, at += kSide) {
+      float* row = plane.data + ((y + i - top) * width + x) * plane.stride;
+      const std::uint64_t columns = y + i >= 0 && y + i < height ? width : 0;
+      UNROLL for (int j = 0; j < kSide; ++j)
+        at[j] = std::uint64_t(x + j) < columns ? row + j * plane.stride : outside_;
+    }
   }
 
-  INLINE void locate_inputs(float** at, Plane plane, Index y, Index x) const {
-    locate<6>(at, plane, top_, t_.in.height, t_.in.width, y - t_.padding, x - t_.padding);
+  // Calls visit(a vector of channels in each of the tile's inputs, the same in the first plane).
+  template <int kTile, class Visit>
+  INLINE void for_inputs(Plane plane, Index map, Index block, Visit visit) const {
+    const Index width = t_.in.block_width(block);
+    for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
+      float* at[(kTile + 2) * (kTile + 2)];
+      locate<kTile + 2>(at, plane, top_, t_.in.height, t_.in.width, y - t_.padding,
+                        x - t_.padding);
+      for (Index j = 0; j < width; j += kLanes)
+        visit([&](int i) INLINED { return at[i] + j; }, inputs_ + tile * kBlock + j);
+    });
   }
 
   template <class Source>
   void transform_inputs(Source& source, Index block) {
     zero(outside_, kBlock);
-    for (Index map = maps_.begin; map < maps_.end; ++map)
-      transform_map(source.read(map, block), map, t_.in.block_width(block));
+    for (Index map = maps_.begin; map < maps_.end; ++map) {
+      const Plane plane = source.read(map, block);
+      with_winograd(t_.planes, [&](auto f) { transform_map(f, plane, map, block); });
+    }
   }
 
-  void transform_map(Plane plane, Index map, Index width) {
-    const Index stride = in_plane_;
-    for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
-      float *at[36], *to = inputs_ + tile * kBlock;
-      locate_inputs(at, plane, y, x);
-      for (Index j = 0; j < width; j += kLanes)
-        transform<InputTransform>([&](int i) INLINED { if (i % 6 >= 2) prefetch(at[i] + j + 4 * plane.stride); return load(at[i] + j); },
-                                  [&](int i, Vec v) INLINED { prefetch(to + i * stride + j + kBlock); store(to + i * stride + j, v); });
+  template <int kTile>
+  __attribute__((noinline)) void transform_map(Winograd<kTile>, Plane plane, Index map,
+                                               Index block) {
+    for_inputs<kTile>(plane, map, block, [plane, size = in_plane_](auto input, float* to) INLINED {
+      transform(
+          typename Winograd<kTile>::Input{},
+          [&](int i) INLINED {
+            if (i % (kTile + 2) >= 2) prefetch(input(i) + kTile * plane.stride);
+            return load(input(i));
+          },
+          [&](int, Vec v) INLINED {
+            prefetch(to + kBlock);
+            store(to, v), to += size;
+          });
     });
   }
 
-  void write_outputs(Index map, float* out) {
-    const Index o = t_.outputs, stride = out_plane_, shrink = conv_.pool ? 2 : 1;
+  template <int kTile>
+  __attribute__((noinline)) void scatter_gradient(Winograd<kTile>, Plane plane, Index map,
+                                                  Index block) {
+    for_inputs<kTile>(
+        plane, map, block, [size = in_plane_](auto input, const float* from) INLINED {
+          transform(
+              typename Winograd<kTile>::InputAdjoint{},
+              [&](int i)
+                  INLINED { return prefetch(from + i * size + kBlock), load(from + i * size); },
+              [&](int i, Vec v) INLINED { add_to(input(i), v); });
+        });
+  }
+
+  template <int kTile>
+  __attribute__((noinline)) void write_outputs(Winograd<kTile>, Index map, float* out) {
+    constexpr int kHalf = kTile / 2;
+    const Index o = t_.outputs, size = out_plane_, shrink = conv_.pool ? 2 : 1;
     const Index height = t_.out_height / shrink, width = t_.out_width / shrink;
     const Plane plane{out + map * height * width * o, o};
     const float slope = conv_.slope;
     for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
       const float* from = outputs_ + tile * o;
-      float* at[16];
-      if (conv_.pool) locate<2>(at, plane, 0, height, width, y / 2, x / 2);
-      else locate<4>(at, plane, 0, height, width, y, x);
+      float* at[kTile * kTile];
+      conv_.pool ? locate<kHalf>(at, plane, 0, height, width, y / 2, x / 2)
+                 : locate<kTile>(at, plane, 0, height, width, y, x);
       for (Index j = 0; j < o; j += kLanes) {
-        Vec v[16];
-        transform<OutputTransform>([&](int i) INLINED { return load(from + i * stride + j); },
-                                   [&](int i, Vec sum) INLINED { v[i] = sum; });
+        Vec v[kTile * kTile];
+        transform(
+            typename Winograd<kTile>::Output{},
+            [&](int i) INLINED { return load(from + i * size + j); },
+            [&](int i, Vec sum) INLINED { v[i] = sum; });
         const Vec bias = load(conv_.bias.data + j);
+        auto write = [&](int i, Vec sum)
+                         INLINED { store(at[i] + j, leaky_relu(sum + bias, slope)); };
         if (conv_.pool) {
-          UNROLL for (int i = 0; i < 4; ++i) {
-            const Vec* w = v + i / 2 * 8 + i % 2 * 2;
-            const Vec pooled = pool_max(pool_max(w[0], w[1]), pool_max(w[4], w[5]));
-            store(at[i] + j, leaky_relu(pooled + bias, slope));
+          UNROLL for (int i = 0; i < kHalf * kHalf; ++i) {
+            const Vec* w = v + i / kHalf * 2 * kTile + i % kHalf * 2;
+            write(i, pool_max(pool_max(w[0], w[1]), pool_max(w[kTile], w[kTile + 1])));
           }
         } else {
-          _Pragma("GCC unroll 16") for (int i = 0; i < 16; ++i) store(at[i] + j, leaky_relu(v[i] + bias, slope));
+          UNROLL for (int i = 0; i < kTile * kTile; ++i) write(i, v[i]);
         }
       }
     });
   }
 
-  void transform_gradient(const float* grad) {
-    const Index o = t_.outputs, stride = out_plane_;
+  template <int kTile>
+  __attribute__((noinline)) void transform_gradient(Winograd<kTile>, float* grad) {
+    const Index o = t_.outputs, size = out_plane_;
     zero(outside_, o);
     for (Index map = maps_.begin; map < maps_.end; ++map) {
-      const Plane plane{const_cast<float*>(grad) + map * t_.out_height * t_.out_width * o, o};
+      const Plane plane{grad + map * t_.out_height * t_.out_width * o, o};
       for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
-        float *at[16], *to = outputs_ + tile * o;
-        locate<4>(at, plane, 0, t_.out_height, t_.out_width, y, x);
+        float *at[kTile * kTile], *to = outputs_ + tile * o;
+        locate<kTile>(at, plane, 0, t_.out_height, t_.out_width, y, x);
         for (Index j = 0; j < o; j += kLanes)
-          transform<OutputAdjoint>([&](int i) INLINED { prefetch(at[i] + j + 4 * o); return load(at[i] + j); },
-                                   [&](int i, Vec v) INLINED { prefetch(to + i * stride + j + o); store(to + i * stride + j, v); });
+          transform(
+              typename Winograd<kTile>::OutputAdjoint{},
+              [&](int i) INLINED { return prefetch(at[i] + j + kTile * o), load(at[i] + j); },
+              [&](int i, Vec v)
+                  INLINED { prefetch(to + i * size + j + o), store(to + i * size + j, v); });
       });
     }
   }
-
-  template <class Source>
-  void backward_block(Source& source, Index block, float* dweights) {
-    const Index o = t_.outputs, width = t_.in.block_width(block);
-    transform_inputs(source, block);
-    for (Index i = 0; i < 36; ++i) {
-      const Index offset = (block * 36 + i) * kBlock * o;
-      const float *grad = outputs_ + i * out_plane_, *weights = conv_.weights.data + offset;
-      float* inputs = inputs_ + i * in_plane_;  // their gradient takes their place
-      gemm(width, o, tiles_, {inputs, 1, kBlock}, {grad, o}, Ahead<Add>{{dweights + offset, o}, weights});
-      gemm(tiles_, width, o, {grad, o, 1}, {weights, kBlock}, Ahead<Store>{{inputs, kBlock}, dweights + offset + kBlock * o});
-    }
-    for (Index map = maps_.begin; map < maps_.end; ++map) {
-      scatter_gradient(source.gradient(map, block), map, width);
-      source.backward(map, block);
-    }
-  }
-
-  void scatter_gradient(Plane plane, Index map, Index width) {
-    const Index stride = in_plane_;
-    for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
-      float *at[36], *from = inputs_ + tile * kBlock;
-      locate_inputs(at, plane, y, x);
-      for (Index j = 0; j < width; j += kLanes)
-        transform<InputAdjoint>([&](int i) INLINED { prefetch(from + i * stride + j + kBlock); return load(from + i * stride + j); },
-                                [&](int i, Vec v) INLINED { add_to(at[i] + j, v); });
-    });
-  }
 };
+
+// Runs a conv's forward steps in parallel; make_source(arena) gives a thread its Source.
+template <class MakeSource>
+void convolve(const Tiling& tiling, const Conv& conv, float* out, int threads,
+              MakeSource make_source) {
+  struct Scratch {
+    decltype(make_source(*static_cast<Arena*>(nullptr))) source;
+    ConvStep step;
+  };
+  const Range all{0, tiling.in.count};
+  const Index batches = tiling.batches(all, threads);
+  parallel(
+      batches * tiling.bands, threads,
+      [&](Arena& arena) { return Scratch{make_source(arena), {tiling, conv, arena}}; },
+      [&](Index i, Scratch& scratch) {
+        scratch.step.forward(scratch.source, tiling.batch(all, batches, i / tiling.bands),
+                             i % tiling.bands, out);
+      });
+}
 
 // The Source of an ordinary conv: a tensor, and its gradient.
 struct StoredMaps {
@@ -264,31 +276,26 @@ struct StoredMaps {
   }
 };
 
-#define TUNE(name, value) (getenv(name) ? atoi(getenv(name)) : value)
-#define kConvTiles TUNE("CT", 50)
+constexpr Index kConvTiles = 100;  // a step; one block of weights stays in the L2 cache anyway
 
 Maps shape_of(Floats maps) { return {maps.shape[0], maps.shape[1], maps.shape[2], maps.shape[3]}; }
 
 void conv_forward(Floats maps, Conv conv, Floats out, int threads) {
   const Tiling tiling(shape_of(maps), conv, out.shape[3], kConvTiles, 1);
-  parallel(
-      tiling.steps(), threads, [&](Arena& arena) { return ConvStep(tiling, conv, arena); },
-      [&](Index i, ConvStep& step) {
-        StoredMaps source{tiling.in, maps.data, nullptr};
-        step.forward(source, i, out.data);
-      });
+  convolve(tiling, conv, out.data, threads,
+           [&](Arena&) { return StoredMaps{tiling.in, maps.data, nullptr}; });
 }
 
-// dconv is [parts, blocks, 36, 64·O].
+// dconv is [parts, blocks, planes, 64·O].
 void conv_backward(Floats maps, Conv conv, Floats grad, Floats dmaps, Floats dconv, int threads) {
   const Tiling tiling(shape_of(maps), conv, grad.shape[3], kConvTiles, 1);
-  const Index parts = dconv.shape[0], size = dconv.shape[1] * 36 * dconv.shape[3];
+  const Index parts = dconv.shape[0];
   parallel(
       parts, threads, [&](Arena& arena) { return ConvStep(tiling, conv, arena); },
       [&](Index part, ConvStep& step) {
         StoredMaps source{tiling.in, maps.data, dmaps.data};
-        zero(dconv.data + part * size, size);
-        step.backward(source, part_of(tiling.in.count, parts, part), grad.data, dconv.data + part * size);
+        step.backward(source, part_of(tiling.in.count, parts, part), grad.data,
+                      dconv.data + part * tiling.weights_size());
       });
 }
 

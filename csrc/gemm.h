@@ -41,7 +41,8 @@ INLINE void gemm_tile(Index i, Index j, Index depth, Left a, Right b, Finish fin
 template <int kVectors, class Finish>
 __attribute__((noinline)) void gemm_panel(Index rows, Index j, Index depth, Left a, Right b,
                                           Finish finish) {
-  constexpr int kRows = kVectors == 1 ? 8 : 6;  // hiding the FMA's latency takes 8 accumulators
+  constexpr int kRows =
+      kVectors == 1 ? 8 : kTileRows;  // hiding the FMA's latency takes 8 accumulators
   Index i = 0;
   for (; i + kRows <= rows; i += kRows) gemm_tile<kRows, kVectors>(i, j, depth, a, b, finish);
   if (i + 4 <= rows) gemm_tile<4, kVectors>(i, j, depth, a, b, finish), i += 4;
@@ -82,10 +83,11 @@ inline void add_rows(float* out, Index rows, Index columns, Right b) {
   gemm(1, columns, rows, {&one, 0, 0}, b, Add{out, 0});
 }
 
-// A product with a long depth, in slices that keep both operands in the L1 cache. `finish` adds.
+// A product with a long depth, in slices that keep the right operand in the L1 cache. `finish`
+// adds.
 template <class Finish>
 void gemm_deep(Index rows, Index columns, Index depth, Left a, Right b, Finish finish) {
-  constexpr Index kSlice = 64;
+  constexpr Index kSlice = 128;
   const Index slice = ceil_div(depth, ceil_div(depth, kSlice));
   for (Index k = 0; k < depth; k += slice)
     gemm(rows, columns, min(slice, depth - k), {a.data + k * a.step, a.row, a.step},

@@ -14,7 +14,7 @@ double multiply_adds(Index steps, int threads) {
     Vec sums[kChains];
     for (int i = 0; i < kChains; ++i) sums[i] = splat(task + i);
     for (Index step = 0; step < steps; ++step)
-      _Pragma("GCC unroll 12") for (Vec& sum : sums) sum = sum * 0.5f + 0.25f;
+      UNROLL for (Vec& sum : sums) sum = sum * 0.5f + 0.25f;
     Vec total = {};
     for (Vec sum : sums) total += sum;
     [[maybe_unused]] volatile float kept = total[0] + total[kLanes - 1];
@@ -25,11 +25,11 @@ double multiply_adds(Index steps, int threads) {
 }  // namespace
 
 const Kernels TOAN_ISA = {
-    attention_forward, attention_backward, relation_forward, relation_backward,
- group_moments, group_moments_backward,
-    winograd_weights,  winograd_weights_backward, conv_forward, conv_backward,
-    stem_moments, stem_forward, stem_backward, channel_moments,
-    activate_forward, activate_sums, activate_backward, multiply_adds,
+    attention_forward, attention_backward,     relation_forward, relation_backward,
+    group_moments,     group_moments_backward, winograd_weights, winograd_weights_backward,
+    conv_forward,      conv_backward,          stem_moments,     stem_forward,
+    stem_backward,     channel_moments,        activate_forward, activate_sums,
+    activate_backward, multiply_adds,
 };
 
 }  // namespace toan

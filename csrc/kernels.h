@@ -35,15 +35,16 @@ struct Bilinear {
 
 // A 3×3 conv in the Winograd domain, followed by LeakyReLU and an optional 2×2 max-pool.
 struct Conv {
-  Floats weights;  // [blocks, 36, 64, O]; for the backward pass [blocks, 36, O, 64]
-  Floats bias;     // [O]
+  Floats
+      weights;  // [blocks, planes, 64·O]: each plane is [64, O], or [O, 64] for the backward pass
+  Floats bias;  // [O]
   Index padding;
   float slope;
   bool pool;
 };
 
-// Gradients that many tasks add to have a leading axis of `parts`: each task owns one part, zeroed
-// by the caller, who sums them. So the same inputs and thread count give the same bits.
+// Gradients that many tasks add to have a leading axis of `parts`: each task owns one part, and
+// the caller sums them. So the same inputs and thread count give the same bits.
 struct Kernels {
   void (*attention_forward)(Attention, Floats out, Floats stats, int threads);
   void (*attention_backward)(Attention, Floats grad, Floats stats, Floats dquery, Floats dkey,
@@ -54,7 +55,8 @@ struct Kernels {
                             Floats dprototypes, Floats dquery, Floats dweights, Floats dbiases,
                             Floats dconv, int threads);
   void (*group_moments)(Floats rows, Floats centre, Index span, Floats out, int threads);
-  void (*group_moments_backward)(Floats rows, Floats mean, Index span, Floats slope, Floats offset, Floats grad, Floats out, int threads);
+  void (*group_moments_backward)(Floats rows, Floats mean, Index span, Floats slope, Floats offset,
+                                 Floats grad, Floats out, int threads);
   void (*winograd_weights)(Floats taps, Floats out, int threads);
   void (*winograd_weights_backward)(Floats parts, Floats dtaps, int threads);
   void (*conv_forward)(Floats maps, Conv, Floats out, int threads);

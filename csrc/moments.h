@@ -39,18 +39,21 @@ void group_moments(Floats rows, Floats centre, Index span, Floats out, int threa
 }
 
 // out = grad + (rows − mean) · slope + offset.
-void group_moments_backward(Floats rows, Floats mean, Index span, Floats slope, Floats offset, Floats grad, Floats out, int threads) {
+void group_moments_backward(Floats rows, Floats mean, Index span, Floats slope, Floats offset,
+                            Floats grad, Floats out, int threads) {
   const Index c = rows.shape[1];
   parallel(
       threads, threads, [&](Arena& arena) { return arena.take(kMomentRows * c); },
       [&](Index part, float* x) {
-        for_centred(rows, mean, part_of(rows.shape[0], threads, part), x, [&](Index first, Index count) {
-          for (Index j = 0; j < c; j += span)
-            gemm(count, span, span, {x + j, c, 1}, {slope.data + j * c + j, c},
-                 [c, from = grad.data + first * c + j, to = out.data + first * c + j, shift = offset.data + j](Index i, Index k, Vec v) INLINED {
-                   store(to + i * c + k, v + load(shift + k) + load(from + i * c + k));
-                 });
-        });
+        for_centred(rows, mean, part_of(rows.shape[0], threads, part), x,
+                    [&](Index first, Index count) {
+                      for (Index j = 0; j < c; j += span)
+                        gemm(count, span, span, {x + j, c, 1}, {slope.data + j * c + j, c},
+                             [c, from = grad.data + first * c + j, to = out.data + first * c + j,
+                              shift = offset.data + j](Index i, Index k, Vec v) INLINED {
+                               store(to + i * c + k, v + load(shift + k) + load(from + i * c + k));
+                             });
+                    });
       });
 }
 

@@ -17,7 +17,8 @@ struct Capacity {
 
 class Relation {
  public:
-  Relation(const Attention& attention, Floats prototypes, const Bilinear& in, Index ways, Capacity capacity, Arena& arena)
+  Relation(const Attention& attention, Floats prototypes, const Bilinear& in, Index ways,
+           Capacity capacity, Arena& arena)
       : in_(in),
         ways_(ways),
         area_(in.query.shape[1] * in.query.shape[2]),
@@ -43,7 +44,8 @@ class Relation {
   void write(Index map, Index block, Plane z) {
     if (opens_query(map)) rectify(kV, query(map), block, v_query_);
     project(kU, prototype(map), block, [z, other = v_query_](Index i, Index j, Vec x) INLINED {
-      prefetch(other + (i + 6) * kBlock + j), prefetch(z.data + (i + 6) * z.stride + j);
+      prefetch(other + (i + kTileRows) * kBlock + j),
+          prefetch(z.data + (i + kTileRows) * z.stride + j);
       store(z.data + i * z.stride + j, x * load(other + i * kBlock + j));
     });
   }
@@ -60,8 +62,12 @@ class Relation {
   bool opens_query(Index map) const { return map == patch_.maps.begin || map % ways_ == 0; }
   Index offset(Index map) const { return (map * area_ + patch_.positions.begin) * c_; }
   const float* query(Index map) const { return in_.query.data + offset(map / ways_); }
-  float* aligned(Index map) const { return aligned_ + (map - patch_.maps.begin) * capacity_.positions * c_; }
-  const float* prototype(Index map) const { return stored_ ? stored_ + offset(map) : aligned(map); }
+  float* aligned(Index map) const {
+    return aligned_ + (map - patch_.maps.begin) * capacity_.positions * c_;
+  }
+  const float* prototype(Index map) const {
+    return stored_ ? stored_ + offset(map) : aligned(map);
+  }
   Index block_width(Index block) const { return min(kBlock, m_ - block * kBlock); }
 
   // Where row k of a block of U or V starts, in the weights or in their gradient.
@@ -81,7 +87,8 @@ class Relation {
     for (Index j = 0, end = 0; j < block_width(block); j = end) {
       const Range read = inputs(j);
       do end += kLanes;
-      while (end < block_width(block) && inputs(end).begin == read.begin && inputs(end).end == read.end);
+      while (end < block_width(block) && inputs(end).begin == read.begin &&
+             inputs(end).end == read.end);
       visit(Range{j, end}, read);
     }
   }
@@ -93,7 +100,11 @@ class Relation {
       const float* bias = in_.biases.data + factor * m_ + block * kBlock + out.begin;
       gemm(patch_.positions.size(), out.size(), read.size(), {maps + read.begin, c_, 1},
            {in_.weights.data + weight_row(factor, block, read.begin) + out.begin, kBlock},
-           [=, next = maps + read.begin + 12 * c_, c = c_](Index i, Index j, Vec x) INLINED { if (j == 0) prefetch(next + i * c); finish(i, out.begin + j, relu(x + load(bias + j))); });
+           [=, next = maps + read.begin + 2 * kTileRows * c_, c = c_](Index i, Index j, Vec x)
+               INLINED {
+                 if (j == 0) prefetch(next + i * c);
+                 finish(i, out.begin + j, relu(x + load(bias + j)));
+               });
     });
   }
 
@@ -127,7 +138,8 @@ class RelationBackward : Relation {
  public:
   RelationGradients to{};
 
-  RelationBackward(const Attention& none, Floats prototypes, const Bilinear& in, Index ways, Capacity capacity, Arena& arena)
+  RelationBackward(const Attention& none, Floats prototypes, const Bilinear& in, Index ways,
+                   Capacity capacity, Arena& arena)
       : Relation(none, prototypes, in, ways, capacity, arena),
         slot_(capacity.positions * kBlock),
         factors_(arena.take(2 * capacity.maps * slot_)) {}
@@ -145,7 +157,8 @@ class RelationBackward : Relation {
     float *own = factor(kU, map), *other = factor(kV, map);
     if (opens_query(map)) rectify(kV, query(map), block, other);
     project(kU, prototype(map), block, [=, z = z_](Index i, Index j, Vec x) INLINED {
-      prefetch(other + (i + 6) * kBlock + j), prefetch(own + (i + 6) * kBlock + j), prefetch(z + (i + 6) * kBlock + j);
+      prefetch(other + (i + kTileRows) * kBlock + j), prefetch(own + (i + kTileRows) * kBlock + j),
+          prefetch(z + (i + kTileRows) * kBlock + j);
       store(own + i * kBlock + j, x);
       store(z + i * kBlock + j, x * load(other + i * kBlock + j));
     });
@@ -182,14 +195,17 @@ class RelationBackward : Relation {
 
   float* factor(Factor which, Index map) const {
     const Index first = patch_.maps.begin;
-    return factors_ + slot_ * (which == kU ? map - first : capacity_.maps + map / ways_ - first / ways_);
+    return factors_ +
+           slot_ * (which == kU ? map - first : capacity_.maps + map / ways_ - first / ways_);
   }
 
-  void project_backward(Factor which, const float* maps, Index block, const float* grad, float* dmaps) const {
+  void project_backward(Factor which, const float* maps, Index block, const float* grad,
+                        float* dmaps) const {
     const Index rows = patch_.positions.size(), m = which * m_ + block * kBlock;
     add_rows(to.biases + m, rows, block_width(block), {grad, kBlock});
     for_groups(block, [&](Range out, Range read) {
-      gemm_deep(read.size(), out.size(), rows, {maps + read.begin, 1, c_}, {grad + out.begin, kBlock},
+      gemm_deep(read.size(), out.size(), rows, {maps + read.begin, 1, c_},
+                {grad + out.begin, kBlock},
                 Add{to.weights + weight_row(which, block, read.begin) + out.begin, kBlock});
       const Index first = read.begin / kLanes * kLanes;
       gemm(rows, round_up(read.end, kLanes) - first, out.size(), {grad + out.begin, kBlock, 1},
@@ -198,8 +214,9 @@ class RelationBackward : Relation {
   }
 };
 
-#define kForwardTiles TUNE("FT", 80)
-#define kBackwardTiles TUNE("BT", 125)
+// Tiles a step. More of them share each pass over the conv's weights (9 or 17 MB at M = 1024),
+// until the step's own planes crowd those out of the L3 cache.
+constexpr Index kForwardTiles = 160, kBackwardTiles = 125;
 constexpr Index kPlainPositions = 64;  // of a patch without a conv, which needs no halo
 
 Maps relation_shape(const Bilinear& in, Index ways) {
@@ -212,29 +229,28 @@ Plane plane_of(float* z, Maps shape, Patch patch, Index map, Index block) {
 }
 
 // `out` is [Q, C, ·, ·, O or M].
-void relation_forward(Attention attention, Floats prototypes, Bilinear in, Conv conv, Floats out, int threads) {
+void relation_forward(Attention attention, Floats prototypes, Bilinear in, Conv conv, Floats out,
+                      int threads) {
   const Index ways = out.shape[1];
   const Maps z = relation_shape(in, ways);
   if (conv.weights.data) {
     const Tiling tiling(z, conv, out.shape[4], kForwardTiles, ways);
     const Capacity capacity{tiling.maps, tiling.most_positions()};
-    struct Scratch {
-      Relation relation;
-      ConvStep step;
-    };
-    return parallel(
-        tiling.steps(), threads,
-        [&](Arena& arena) { return Scratch{{attention, prototypes, in, ways, capacity, arena}, {tiling, conv, arena}}; },
-        [&](Index i, Scratch& scratch) { scratch.step.forward(scratch.relation, i, out.data); });
+    return convolve(tiling, conv, out.data, threads, [&](Arena& arena) {
+      return Relation(attention, prototypes, in, ways, capacity, arena);
+    });
   }
   const Index area = z.height * z.width, spans = ceil_div(area, kPlainPositions);
   const Index maps = min(ways, kClassGroup);
   parallel(
       ceil_div(z.count, maps) * spans, threads,
-      [&](Arena& arena) { return Relation(attention, prototypes, in, ways, {maps, kPlainPositions}, arena); },
+      [&](Arena& arena) {
+        return Relation(attention, prototypes, in, ways, {maps, kPlainPositions}, arena);
+      },
       [&](Index task, Relation& relation) {
         const Index first = task / spans * maps, top = task % spans * kPlainPositions;
-        const Patch patch{{first, min(z.count, first + maps)}, {top, min(area, top + kPlainPositions)}};
+        const Patch patch{{first, min(z.count, first + maps)},
+                          {top, min(area, top + kPlainPositions)}};
         relation.begin(patch);
         for (Index block = 0; block < z.blocks(); ++block)
           for (Index map = first; map < patch.maps.end; ++map)
@@ -259,28 +275,32 @@ void relation_backward(Floats prototypes, Bilinear in, Floats transposed, Conv c
   if (conv.weights.data) {
     const Tiling tiling(z, conv, grad.shape[4], kBackwardTiles, ways);
     const Capacity capacity{tiling.maps, tiling.most_positions()};
-    const Index size = z.blocks() * 36 * kBlock * tiling.outputs;
     struct Scratch {
       RelationBackward relation;
       ConvStep step;
     };
     return parallel(
         parts, threads,
-        [&](Arena& arena) { return Scratch{{none, prototypes, in, ways, capacity, arena}, {tiling, conv, arena}}; },
+        [&](Arena& arena) {
+          return Scratch{{none, prototypes, in, ways, capacity, arena}, {tiling, conv, arena}};
+        },
         [&](Index part, Scratch& scratch) {
-          zero(dconv.data + part * size, size);
-          scratch.step.backward(scratch.relation, take_part(scratch.relation, part), grad.data, dconv.data + part * size);
+          scratch.step.backward(scratch.relation, take_part(scratch.relation, part), grad.data,
+                                dconv.data + part * tiling.weights_size());
         });
   }
   const Index area = z.height * z.width, maps = min(ways, kClassGroup);
   parallel(
       parts, threads,
-      [&](Arena& arena) { return RelationBackward(none, prototypes, in, ways, {maps, kPlainPositions}, arena); },
+      [&](Arena& arena) {
+        return RelationBackward(none, prototypes, in, ways, {maps, kPlainPositions}, arena);
+      },
       [&](Index part, RelationBackward& relation) {
         const Range owned = take_part(relation, part);
         for (Index first = owned.begin; first < owned.end; first += maps)
           for (Index top = 0; top < area; top += kPlainPositions) {
-            const Patch patch{{first, min(owned.end, first + maps)}, {top, min(area, top + kPlainPositions)}};
+            const Patch patch{{first, min(owned.end, first + maps)},
+                              {top, min(area, top + kPlainPositions)}};
             relation.begin(patch);
             for (Index block = 0; block < z.blocks(); ++block)
               for (Index map = first; map < patch.maps.end; ++map) {

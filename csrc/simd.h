@@ -10,12 +10,13 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 8")
+#define UNROLL _Pragma("GCC unroll 36")
 
 namespace toan {
 namespace {
 
-// kTileVectors: with 6 rows, the accumulators take three quarters of the registers.
+// A product's register tile, whose accumulators take three quarters of the registers.
+constexpr Index kTileRows = 6;
 #if defined(__AVX512F__)
 constexpr Index kLanes = 16, kTileVectors = 4;
 #elif defined(__AVX2__)
@@ -56,7 +57,8 @@ INLINE Vec pool_max(Vec a, Vec b) { return a != a ? a : max(a, b); }
 // subnormal, which is slow on many CPUs.
 INLINE Vec exp2(Vec x) {
   constexpr float kFlushBelow = -100;
-  constexpr float kMinimax[] = {0.00132647272f, 0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1};
+  constexpr float kMinimax[] = {0.00132647272f, 0.00967151281f, 0.0555073374f,
+                                0.240222421f,   0.693146978f,   1};
 #ifdef __AVX512F__
   const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
 #else

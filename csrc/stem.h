@@ -1,6 +1,7 @@
 // The encoder's first block: an unpadded 3×3 conv of RGB images, LeakyReLU and a 2×2 max-pool.
 // The conv's output is 21 times the image and costs little to make, so it is never written: batch
-// norm comes from the moments of the 3×3 neighbourhoods, and the backward pass runs the conv again.
+// norm comes from the moments of the 3×3 neighbourhoods, and the backward pass runs the conv
+// again.
 #pragma once
 
 #include "activate.h"
@@ -9,14 +10,15 @@
 namespace toan {
 namespace {
 
-constexpr Index kTaps = 28;     // 3×3×3 inputs, and a 1 for the bias
-constexpr Index kTapRow = 32;   // kTaps in whole vectors
+constexpr Index kTaps = 28;          // 3×3×3 inputs, and a 1 for the bias
+constexpr Index kTapRow = 32;        // kTaps in whole vectors
 constexpr Index kStripWindows = 12;  // pooling windows a strip, whose conv stays in the L1 cache
 
 INLINE void gather_taps(float* to, const Floats& images, Index image, Index y, Index x) {
   const Index row = images.shape[2] * 3;
   const float* from = images.data + (image * images.shape[1] + y) * row + x * 3;
-  UNROLL for (int i = 0; i < 3; ++i) __builtin_memcpy(to + 9 * i, from + i * row, 9 * sizeof(float));
+  UNROLL for (int i = 0; i < 3; ++i)
+    __builtin_memcpy(to + 9 * i, from + i * row, 9 * sizeof(float));
 }
 
 // Rows of taps, whose constant ends are written once.
@@ -33,16 +35,19 @@ struct TapRows {
 void stem_moments(Floats images, Floats centre, Floats out, int threads) {
   const Index height = images.shape[1] - 2, width = images.shape[2] - 2;
   parallel(
-      images.shape[0], threads, [&](Arena& arena) { return TapRows{arena.take(2 * width * kTapRow)}; },
+      images.shape[0], threads,
+      [&](Arena& arena) { return TapRows{arena.take(2 * width * kTapRow)}; },
       [=](Index image, TapRows taps) {
         float *sums = out.data + image * kTaps * kTapRow, *centred = taps.data + width * kTapRow;
         zero(sums, kTaps * kTapRow);
         taps.reset(width);
         for (Index y = 0; y < height; ++y) {
-          for (Index x = 0; x < width; ++x) gather_taps(taps.data + x * kTapRow, images, image, y, x);
+          for (Index x = 0; x < width; ++x)
+            gather_taps(taps.data + x * kTapRow, images, image, y, x);
           for (Index i = 0; i < width * kTapRow; i += kLanes)
             store(centred + i, load(taps.data + i) - load(centre.data + i % kTapRow));
-          gemm(kTaps, kTapRow, width, {centred, 1, kTapRow}, {centred, kTapRow}, Add{sums, kTapRow});
+          gemm(kTaps, kTapRow, width, {centred, 1, kTapRow}, {centred, kTapRow},
+               Add{sums, kTapRow});
         }
       });
 }
@@ -54,7 +59,9 @@ struct Strip {
   Index outputs;
 
   Strip(Index outputs, Arena& arena)
-      : taps{arena.take(4 * kStripWindows * kTapRow)}, conv(arena.take(4 * kStripWindows * outputs)), outputs(outputs) {}
+      : taps{arena.take(4 * kStripWindows * kTapRow)},
+        conv(arena.take(4 * kStripWindows * outputs)),
+        outputs(outputs) {}
 
   // Calls visit(windows, offset of the first in the pooled maps) on each strip of an image.
   template <class Visit>
@@ -65,10 +72,12 @@ struct Strip {
       const Index windows = min(kStripWindows, height * width - first);
       for (Index w = 0; w < windows; ++w) {
         UNROLL for (int i = 0; i < 4; ++i)
-          gather_taps(taps.data + (4 * w + i) * kTapRow, images, image, 2 * y + i / 2, 2 * x + i % 2);
+          gather_taps(taps.data + (4 * w + i) * kTapRow, images, image, 2 * y + i / 2,
+                      2 * x + i % 2);
         if (++x == width) x = 0, ++y;
       }
-      gemm(4 * windows, outputs, kTaps, {taps.data, kTapRow, 1}, {weights, outputs}, Store{conv, outputs});
+      gemm(4 * windows, outputs, kTaps, {taps.data, kTapRow, 1}, {weights, outputs},
+           Store{conv, outputs});
       visit(windows, (image * height * width + first) * outputs);
     }
   }
@@ -100,7 +109,8 @@ void stem_forward(Floats images, Floats weights, float slope, Floats out, int th
 }
 
 // `dweights` is [N, 28, O], each image's own.
-void stem_backward(Floats images, Floats weights, float slope, Floats grad, Floats dweights, int threads) {
+void stem_backward(Floats images, Floats weights, float slope, Floats grad, Floats dweights,
+                   int threads) {
   const Index o = weights.shape[1];
   parallel(
       images.shape[0], threads, [&](Arena& arena) { return Strip(o, arena); },
@@ -113,7 +123,8 @@ void stem_backward(Floats images, Floats weights, float slope, Floats grad, Floa
             window_gradient<4>(y, load(grad.data + first + i), slope, dy);
             UNROLL for (int k = 0; k < 4; ++k) store(at + k * o, dy[k]);
           });
-          gemm(kTaps, o, 4 * windows, {strip.taps.data, 1, kTapRow}, {strip.conv, o}, Add{sums, o});
+          gemm(kTaps, o, 4 * windows, {strip.taps.data, 1, kTapRow}, {strip.conv, o},
+               Add{sums, o});
         });
       });
 }

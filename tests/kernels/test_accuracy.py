@@ -209,3 +209,15 @@ def test_the_bounds_catch_one_wrong_element(fault):
 
 def test_fresh_memory_is_poisoned():
     assert torch.empty(100).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("tile", "size", "padding"),
+    [(6, (8, 8), 0), (6, (11, 17), 1), (6, (44, 152), 0), (4, (22, 150), 0), (4, (40, 80), 1)],
+)
+def test_both_winograd_tiles_in_whole_maps_and_bands(simd, tile, size, padding):
+    from toan_kernels.cpu.conv import winograd_tile
+
+    assert winograd_tile(80, *(side + 2 * padding - 2 for side in size)) == tile
+    shapes = dict(size=size, key_size=(3, 3), bilinear_dim=80, conv=16, padding=padding)
+    check(simd, Case("tomm_gpbp", queries=2, ways=3, shots=1, **shapes))

@@ -20,36 +20,46 @@ from toan_kernels.cpu.runtime import (
 )
 
 
-def _transformed(weight: Tensor, order: tuple[int, ...]) -> Tensor:
+def winograd_tile(inputs: int, height: int, width: int) -> int:
+    """The side of a tile, for a conv of this many input channels with an output of this size.
+
+    6×6 tiles round four times as much as 4×4 tiles, so they must save a fifth of the products,
+    in a conv that is deep enough for its products to be most of its time.
+    """
+    small, large = (-(-height // m) * -(-width // m) * (m + 2) ** 2 for m in (4, 6))
+    return 6 if inputs >= BLOCK and large < 0.8 * small else 4
+
+
+def _transformed(weight: Tensor, order: tuple[int, ...], out_size: list[int]) -> Tensor:
     """The Winograd transform of the weight, seen as [O, blocks, 64, 9] and put in this order."""
     outputs, inputs = weight.shape[:2]
     taps = weight.float().flatten(2)
     if inputs % BLOCK or outputs % LANES:
         taps = F.pad(taps, (0, 0, 0, -inputs % BLOCK, 0, -outputs % LANES))
     taps = taps.unflatten(1, (-1, BLOCK)).permute(order).contiguous().flatten(2)
-    out = empty(taps.shape[0], 36, taps.shape[2])
+    out = empty(taps.shape[0], (winograd_tile(inputs, *out_size) + 2) ** 2, taps.shape[2])
     run("winograd_weights", taps, out)
     return out
 
 
 def forward_conv(
-    weight: Tensor, bias: Tensor, padding: int, slope: float = 1.0, pool: bool = False
+    weight: Tensor, bias: Tensor, out: Tensor, padding: int, slope: float = 1.0, pool: bool = False
 ) -> Any:
-    return struct("Conv", _transformed(weight, (1, 3, 2, 0)), padded(bias), padding, slope, pool)
+    """The kernels' description of the conv that fills `out`."""
+    size = [side * (2 if pool else 1) for side in out.shape[-3:-1]]
+    return struct(
+        "Conv", _transformed(weight, (1, 3, 2, 0), size), padded(bias), padding, slope, pool
+    )
 
 
-def backward_conv(weight: Tensor, padding: int) -> Any:
-    return struct("Conv", _transformed(weight, (1, 3, 0, 2)), None, padding, 1.0, False)
+def backward_conv(weight: Tensor, grad: Tensor, padding: int, count: int) -> tuple[Any, Tensor]:
+    """The same for the backward pass, and room for `count` parts of the weight's gradient."""
+    transformed = _transformed(weight, (1, 3, 0, 2), list(grad.shape[-3:-1]))
+    return struct("Conv", transformed, None, padding, 1.0, False), empty(count, *transformed.shape)
 
 
 def no_conv() -> Any:
     return struct("Conv", None, None, 0, 1.0, False)
-
-
-def weight_parts(weight: Tensor, count: int) -> Tensor:
-    """Room for partial sums of the transformed weight's gradient."""
-    outputs, inputs = weight.shape[:2]
-    return empty(count, round_up(inputs, BLOCK) // BLOCK, 36, BLOCK * round_up(outputs))
 
 
 def weight_gradient(weight: Tensor, sums: Tensor) -> Tensor:
@@ -66,12 +76,12 @@ def conv_forward(
 ) -> Tensor:
     height, width = ((size + 2 * padding - 2) // (2 if pool else 1) for size in maps.shape[1:3])
     out = empty(len(maps), height, width, round_up(len(weight)))
-    run("conv_forward", padded(maps), forward_conv(weight, bias, padding, slope, pool), out)
+    run("conv_forward", padded(maps), forward_conv(weight, bias, out, padding, slope, pool), out)
     return trimmed(out, len(weight), maps.dtype)
 
 
 def conv_backward(grad: Tensor, maps: Tensor, weight: Tensor, padding: int) -> list[Tensor]:
     dmaps = empty(*maps.shape[:-1], round_up(maps.shape[-1]))
-    sums = weight_parts(weight, parts(len(maps)))
-    run("conv_backward", padded(maps), backward_conv(weight, padding), padded(grad), dmaps, sums)
+    layer, sums = backward_conv(weight, grad, padding, parts(len(maps)))
+    run("conv_backward", padded(maps), layer, padded(grad), dmaps, sums)
     return [gradient_of(maps, dmaps), weight_gradient(weight, sums)]

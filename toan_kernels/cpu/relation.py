@@ -56,12 +56,11 @@ def _forward(
     padding: int,
 ) -> Tensor:
     batch, queries, height, width = query.shape[:4]
-    if conv_weight is None or conv_bias is None:
-        lost, channels, layer = 0, len(u), conv.no_conv()
-    else:
-        lost, channels = 2 - 2 * padding, len(conv_weight)
-        layer = conv.forward_conv(conv_weight, conv_bias, padding)
+    lost, channels = (0, len(u)) if conv_weight is None else (2 - 2 * padding, len(conv_weight))
     out = empty(batch, queries, ways, height - lost, width - lost, round_up(channels))
+    layer = conv.no_conv()
+    if conv_weight is not None and conv_bias is not None:
+        layer = conv.forward_conv(conv_weight, conv_bias, out, padding)
     bilinear, _ = _bilinear(query, u, v, u_bias, v_bias)
     run("relation_forward", *source, bilinear, layer, out.flatten(0, 1))
     return trimmed(out, channels, query.dtype)
@@ -98,10 +97,7 @@ def gpbp_backward(
     dbiases = zeros(count, 2, round_up(outputs))
     layer, dconv = conv.no_conv(), None
     if conv_weight is not None:
-        layer, dconv = (
-            conv.backward_conv(conv_weight, padding),
-            conv.weight_parts(conv_weight, count),
-        )
+        layer, dconv = conv.backward_conv(conv_weight, grad, padding, count)
     inputs = padded(prototypes), bilinear, dense[:, : round_up(outputs)].contiguous(), layer
     run(
         "relation_backward",
