@@ -124,8 +124,8 @@ def test_autocast_keeps_float32_logits(name):
     assert gradients(model, loss).isfinite().all()
 
 
-def train(model, steps):
-    optimizer = torch.optim.Adam(model.train().parameters(), 1e-3)
+def train(model, steps, rate=1e-3):
+    optimizer = torch.optim.Adam(model.train().parameters(), rate)
     losses = []
     for step in range(steps):
         support, query, query_labels = episode(model, 3, 1, 6, seed=step)
@@ -166,9 +166,15 @@ def test_cpu_and_reference_train_alike():
     fused, expected = (train(small(backend=backend), 20) for backend in ("cpu", "reference"))
     assert all(losses[-5:].mean() < 0.9 * losses[:5].mean() for losses in (fused, expected))
     # Training amplifies each rounding that flips a ReLU or a pool: in 20 steps the reference
-    # drifts 9% from its own float64 run. The next test is the sharp one.
+    # drifts 9% from its own float64 run. The next two tests are the sharp ones.
     torch.testing.assert_close(fused[:3], expected[:3], rtol=0.005, atol=0)
     assert error(fused, expected) < 0.1
+
+
+def test_twenty_small_steps_on_cpu_and_reference_give_the_same_losses():
+    fused, expected = (train(small(backend=name), 20, 1e-4) for name in ("cpu", "reference"))
+    untrained = train(small(backend="cpu"), 20, 0.0)
+    assert error(fused, expected) < 0.01 < error(untrained, expected) / 2
 
 
 def test_each_training_step_on_cpu_equals_the_reference_from_the_same_weights():
