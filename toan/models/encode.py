@@ -7,9 +7,9 @@ from toan_kernels.conv_block import ConvBlock
 
 LEAKY_SLOPE = 0.2
 
-# Pixels that one backbone call takes in eval mode. A fused ConvNet-64 makes at most 64 bytes
-# of each, so this is 64 MiB on the CPU. A GPU needs larger calls to stay busy.
-CPU_PIXELS = 2**20
+# Pixels that one backbone call takes in eval mode. A fused ConvNet-64 makes 64 bytes of each, so
+# on the CPU a call's maps stay in the L3 cache. A GPU needs larger calls to stay busy.
+CPU_PIXELS = 2**18
 GPU_PIXELS = 2**21
 
 

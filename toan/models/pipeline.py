@@ -10,7 +10,7 @@ from toan.errors import InputError
 from toan.models.encode import Encoder, in_eval_mode
 from toan.models.episode import check_episode, check_labels, check_maps, check_range, class_blocks
 from toan.models.layout import widen
-from toan.models.relate import NearestDescriptors, OuterProduct, SquaredDistance
+from toan.models.relate import LowRankProduct, NearestDescriptors, OuterProduct, SquaredDistance
 from toan.models.score import Comparator, Regressor, Vote
 from toan_kernels import GPBP, TOMM, tomm_gpbp
 from toan_kernels.backends import choose
@@ -177,7 +177,7 @@ class FewShotModel(nn.Module):
             sizes.append(c * c)
         if isinstance(self.relate, NearestDescriptors) or _is_unfused(self.align, query):
             sizes.append((h * w) ** 2)
-        if _is_unfused(self.relate, query):
+        if isinstance(self.relate, LowRankProduct) or _is_unfused(self.relate, query):
             sizes.append(self.config["bilinear_dim"] * h * w)
         return max(sizes)
 

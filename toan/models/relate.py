@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from toan.models.layout import descriptors, on_maps, vectors, widen
 from toan_kernels import GPBP
+from toan_kernels.batch_norm import fold_running
 
 NEIGHBOURS = 3  # DN4's k
 ROOT_EPSILON = 1e-8  # keeps the slope of PABN's square root finite at 0
@@ -91,9 +92,14 @@ class LowRankProduct(nn.Module):
         self.v_norm = nn.BatchNorm2d(bilinear_dim)
 
     def forward(self, prototypes: Tensor, query: Tensor) -> Tensor:
-        a = descriptors(self.u_norm(self.u(prototypes)))
-        b = descriptors(self.v_norm(self.v(query)))
-        return torch.einsum("tnm,pnm->ptm", a / a.shape[1], b)
+        a = descriptors(_conv_norm(self.u, self.u_norm, prototypes))
+        b = descriptors(_conv_norm(self.v, self.v_norm, query))
+        # A class at a time: an einsum would transpose both maps, which costs more than the sums.
+        return torch.stack([(b * one).mean(1) for one in a.unbind()], 1)
+
+
+def _conv_norm(conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor) -> Tensor:
+    return norm(conv(maps)) if norm.training else F.conv2d(maps, *fold_running(conv, norm))
 
 
 class LearnedGroupGPBP(GPBP):
