@@ -23,6 +23,8 @@ FORMAT = 1
 CONFIG = "config.json"
 WEIGHTS = "weights.safetensors"
 PARTIAL = ".partial"
+PACKAGED = {"toan-cub": Path(__file__).with_name("trained") / "toan-cub"}
+SEEN_PARTS = ("train", "val")
 
 # What every configuration holds, whatever else it does.
 _REQUIRED = {
@@ -41,9 +43,15 @@ _REQUIRED = {
 }
 
 
-def load(run: str | os.PathLike[str], *, backend: str = "auto") -> FewShotModel:
-    """The model of a run folder with its chosen weights, on the CPU and in eval mode."""
+def locate(run: str | os.PathLike[str]) -> Path:
+    """The folder of a run. A packaged run's name stands for it, unless a local folder has it."""
     run = Path(run).expanduser()
+    return run if run.is_dir() else PACKAGED.get(str(run), run)
+
+
+def load(run: str | os.PathLike[str], *, backend: str = "auto") -> FewShotModel:
+    """The model of a run folder, or of "toan-cub", on the CPU and in eval mode."""
+    run = locate(run)
     options = read_config(run)["model"]
     try:
         with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away
@@ -56,10 +64,14 @@ def load(run: str | os.PathLike[str], *, backend: str = "auto") -> FewShotModel:
 
 
 def read_config(run: Path) -> dict[str, Any]:
+    run = locate(run)
     path = run / CONFIG
     if not path.is_file():
         cause = f"it has no {CONFIG}" if run.is_dir() else "there is no such folder"
-        raise InputError(f"{run} is not a run: {cause}. Give a folder that `toan train` wrote")
+        raise InputError(
+            f"{run} is not a run: {cause}. Give a folder that `toan train` wrote, "
+            f"or the packaged {', '.join(PACKAGED)}"
+        )
     try:
         config = json.loads(path.read_bytes())
     except ValueError as error:
@@ -75,11 +87,23 @@ def read_config(run: Path) -> dict[str, Any]:
         section, _, name = key.partition(".")
         if not isinstance(config[section].get(name) if name else config.get(section), kind):
             raise InputError(f"{path} is damaged: {key} is missing or not a {kind.__name__}")
+    parent = config.get("init", {"train": [], "val": []})
+    if not (isinstance(parent, dict) and all(type(parent.get(p)) is list for p in SEEN_PARTS)):
+        raise InputError(f"{path} is damaged: init doesn't list its train and val classes")
     return config
+
+
+def seen_classes(run: Path) -> dict[str, list[str]]:
+    """The classes that trained a run's weights or chose them, or those that it started from."""
+    config, (_, notes) = read_config(run), read_weights(run)
+    own = config["split"] | ({"val": []} if notes.get("val_accuracy") is None else {})
+    parent = config.get("init", {})
+    return {part: sorted({*own[part], *parent.get(part, ())}) for part in SEEN_PARTS}
 
 
 def read_weights(run: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A run's chosen weights, and the episode and validation accuracy that they come from."""
+    run = locate(run)
     if not (run / WEIGHTS).exists():
         raise InputError(
             f"{run} has no {WEIGHTS}. If its training was stopped, `toan train --resume` writes it"

@@ -13,6 +13,8 @@ EPISODE = ["--ways", "3", "--queries", "2", "--device", "cpu"]
 MODEL = ["--image-size", str(SIZE), "--bilinear-dim", "16"]
 SCHEDULE = ["--episodes", "8", "--halve-every", "4", "--val-every", "4", "--val-episodes", "6"]
 TINY = [*EPISODE, *MODEL, *SCHEDULE, "--save-every", "2", "--log-every", "1"]
+FAST = [*EPISODE, *MODEL, "--recipe", "fast", "--episodes", "4", "--pretrain", "2"]
+FAST += ["--val-episodes", "6", "--log-every", "1"]
 
 
 class Result(NamedTuple):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from tests.training.helpers import (
+    FAST,
     TINY,
     assert_same_training,
     exit_code,
@@ -87,6 +88,13 @@ def test_a_signal_to_one_process_stops_both_and_they_resume(train, data, tmp_pat
     train("--episodes-per-step", 4).ok()
     losses = [[line["loss"] for line in read_metrics(tmp_path / run)] for run in ("run", "whole")]
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
+def test_the_fast_recipe_equals_one_process(toan, data, tmp_path):
+    args = ["train", data, *FAST, "--episodes", 8, "--pretrain", 4, "--episodes-per-step", 2]
+    assert run_pair(*[[*args, "--out", tmp_path / "two"]] * 2) == [0, 0]
+    toan(*args, "--out", tmp_path / "one").ok()
+    assert_same_training(tmp_path / "two", tmp_path / "one")
 
 
 def test_processes_that_disagree_stop(data, tmp_path):

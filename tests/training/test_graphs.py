@@ -19,6 +19,8 @@ from toan.training.processes import Processes
 from toan.training.settings import Settings
 from toan.training.step import TrainStep
 
+FAST = {"recipe": "fast", "pretrain": 2, "episodes": 8}
+
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
@@ -59,12 +61,17 @@ class Launches(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_step_makes_no_host_sync_and_has_static_shapes(data, name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "settings", "episodes"),
+    [*((name, {}, (0, 5)) for name in MODELS), ("toan", FAST, (0, 1)), ("toan", FAST, (2, 5))],
+)
+def test_a_step_makes_no_host_sync_and_has_static_shapes(
+    data, name, settings, episodes, monkeypatch
+):
     """Meta tensors have no values, so reading one, or a shape that depends on one, raises."""
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # meta has none
-    step, recordings = make_step(data, "meta", name), []
-    for episode in (0, 5):
+    step, recordings = make_step(data, "meta", name, **settings), []
+    for episode in episodes:
         with Launches() as launches:
             step(episode)
         recordings.append(launches.calls)
@@ -101,11 +108,10 @@ def after_steps(step, captured):
     return step.state() | {"totals": step.totals}
 
 
-@pytest.mark.parametrize("per_step", [1, 2])
-def test_a_replayed_step_equals_an_eager_one(data, traced_graphs, per_step):
+@pytest.mark.parametrize("settings", [{}, {"episodes_per_step": 2}, FAST])
+def test_a_replayed_step_equals_an_eager_one(data, traced_graphs, settings):
     eager, replayed = (
-        after_steps(make_step(data, "cpu", episodes_per_step=per_step), captured)
-        for captured in (False, True)
+        after_steps(make_step(data, "cpu", **settings), captured) for captured in (False, True)
     )
     torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
 
@@ -146,8 +152,9 @@ def test_cuda_graph_trains_as_eager_does(data, precision):
 
 
 @cuda
-def test_cuda_capture_changes_nothing(data):
-    step = make_step(data, "cuda")
+@pytest.mark.parametrize("settings", [{}, FAST])
+def test_cuda_capture_changes_nothing(data, settings):
+    step = make_step(data, "cuda", **settings)
     step(0)
     before = copy.deepcopy(step.state())
     step.capture()

@@ -11,7 +11,9 @@ from toan.training.testing import Protocol, describe, evaluate_run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", type=flags.path, help="a folder from `toan train`")
+    parser.add_argument(
+        "run", metavar="RUN", type=flags.path, help="a folder from `toan train`, or toan-cub"
+    )
     parser.add_argument("data", metavar="DATA", type=flags.path, help=flags.DATA_HELP)
     parser.add_argument("--split", help=f"{flags.SPLIT_HELP} (the run's)")
     parser.add_argument(

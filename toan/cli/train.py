@@ -8,7 +8,7 @@ from toan.cli.flags import add_number, at_least
 from toan.models.create import BACKBONES, CHOICES, COMMON_OPTIONS, MODELS, PART_OPTIONS
 from toan.training.loop import LOG_EVERY, SAVE_EVERY, train
 from toan.training.plan import Request
-from toan.training.settings import PRECISIONS, Settings
+from toan.training.settings import PRECISIONS, RECIPES, Settings
 
 MODEL_OPTIONS = ("name", *COMMON_OPTIONS, *(key for part in PART_OPTIONS.values() for key in part))
 
@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", metavar="RUN", type=flags.path, required=True, help="a new folder")
     parser.add_argument("--split", help=f"{flags.SPLIT_HELP} (drawn by --seed)")
     flags.add_crop(parser, "no")
+    parser.add_argument(
+        "--init", metavar="RUN", type=flags.path, help="start from this run's model, or toan-cub's"
+    )
     parser.add_argument(
         "--resume",
         action="store_true",
@@ -41,8 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     s, group = Settings, parser.add_argument_group("training")
+    group.add_argument("--recipe", choices=RECIPES, help="fast has other defaults (paper)")
     flags.add_episode(group)
     add_number(group, "--episodes", at_least(1), f"in all, over all processes ({s.episodes})")
+    add_number(group, "--pretrain", at_least(0), "of --episodes, those that pre-train the encoder")
     add_number(group, "--episodes-per-step", at_least(1), "in one update (one for each process)")
     add_number(group, "--lr", flags.positive, f"Adam's first learning rate ({s.lr})")
     add_number(group, "--halve-every", at_least(1), f"episodes at each rate ({s.halve_every})")
@@ -68,6 +73,7 @@ def run(args: argparse.Namespace) -> None:
         training=flags.given(args, (field.name for field in fields(Settings))),
         split=args.split,
         crop=args.crop,
+        init=args.init,
     )
     intervals = flags.given(args, ("save_every", "log_every"))
     progress = train(request, args.out, flags.compute(args), resume=args.resume, **intervals)

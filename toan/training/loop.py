@@ -108,7 +108,9 @@ def _loop(
             done = episode + stride
             bar.update(stride)
             stopping = processes.any(stop.is_set())
-            validate = plan.val is not None and settings.due(done, settings.val_every)
+            # In pre-training only the encoder learns, so there is no model to validate yet.
+            episodic = done > settings.pretrain
+            validate = plan.val is not None and episodic and settings.due(done, settings.val_every)
             save = stopping or validate or settings.due(done, save_every)
             if not (save or settings.due(done, log_every)):
                 continue

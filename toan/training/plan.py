@@ -1,5 +1,6 @@
 """From what was asked for to a checked run: its configuration, model and samplers."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -14,6 +15,7 @@ from toan.errors import InputError
 from toan.models import FewShotModel, create_model
 from toan.training.console import remark
 from toan.training.settings import Settings
+from toan.training.start import fast_options, start_as_a_metric
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Request:
     training: Mapping[str, Any] = field(default_factory=dict)  # fields of Settings
     split: str | None = None
     crop: bool | None = None
+    init: Path | None = None  # the run whose model and weights to start from
 
 
 @dataclass(frozen=True)
@@ -49,27 +52,48 @@ def make_plan(
     processes: int,
     pretrained: bool,
 ) -> Plan:
-    """`recorded` is the configuration of the run to resume, which the request must agree with."""
+    """`recorded` is the configuration of the run to resume, which the request must agree with.
+
+    `pretrained` is False when a checkpoint will replace the model's first weights.
+    """
+    parent = _describe_parent(request.init) if request.init else None
     if recorded:
         _check_same_options(request, recorded)
-        known = {f.name for f in fields(Settings)} & recorded["training"].keys()
-        settings = Settings(**{**{k: recorded["training"][k] for k in known}, **request.training})
+        _check_same_parent(parent, recorded.get("init"), needed=pretrained)
         options, crop = recorded["model"], recorded["data"]["cropped"]
     else:
-        settings = Settings.with_defaults(request.training, processes)
-        options, crop = request.model, bool(request.crop)
-    settings.check(processes)
+        fast = request.training.get("recipe") == "fast"
+        options, crop = fast_options(request.model) if fast else request.model, bool(request.crop)
+    if request.init:
+        options = runs.read_config(request.init)["model"]
+        if differences := _differences(request.model, options, str(request.init)):
+            raise InputError(f"--init sets the model: {differences}")
+    seed = (recorded["training"] if recorded else request.training).get("seed", Settings.seed)
 
     catalog = open_dataset(request.data, crop)
     if recorded and request.split is None:
         split = recorded_split(recorded)
     else:
-        split = resolve_split(catalog, request.split, settings.seed)
+        split = resolve_split(catalog, request.split, seed)
+    timm = options.get("backbone", "").startswith("timm:")
     if recorded:
         _check_same_split(split, recorded_split(recorded))
+        known = {f.name for f in fields(Settings)} & recorded["training"].keys()
+        settings = Settings(**{**{k: recorded["training"][k] for k in known}, **request.training})
+    else:
+        sizes = [len(catalog.files[name]) for name in split.train]
+        settings = Settings.with_defaults(request.training, processes, sizes, timm or bool(parent))
+    settings.check(processes)
+    if timm and settings.pretrain:
+        raise InputError(f"{options['backbone']} is pretrained already, so leave out --pretrain")
 
-    torch.manual_seed(settings.seed)
-    model = create_model(**options, backend=backend, pretrained=pretrained).to(device)
+    torch.manual_seed(seed)
+    if request.init:
+        model = runs.load(request.init, backend=backend).to(device)
+    else:
+        model = create_model(**options, backend=backend, pretrained=pretrained).to(device)
+        if settings.recipe == "fast":
+            start_as_a_metric(model)
     if not any(p.requires_grad for p in model.parameters()):
         raise InputError(f"{model.config['name']} with a frozen backbone has nothing to train")
 
@@ -87,6 +111,8 @@ def make_plan(
         },
         "split": {"source": split.source} | {part: list(getattr(split, part)) for part in PARTS},
     }
+    if parent:
+        config["init"] = parent
     if recorded:
         for part, fingerprint in config["data"]["fingerprints"].items():
             if recorded["data"].get("fingerprints", {}).get(part) != fingerprint:
@@ -120,16 +146,37 @@ def _sampler(
 def _check_same_options(request: Request, recorded: Mapping[str, Any]) -> None:
     given = {**request.model, **request.training, "crop": request.crop}
     had = {**recorded["model"], **recorded["training"], "crop": recorded["data"]["cropped"]}
-    if given.get("episodes", 0) > had["episodes"]:
-        del given["episodes"]  # nothing before a run's end depends on its length
-    differences = [
+    # In the papers' protocol, nothing before a run's end depends on its length.
+    if had.get("recipe", "paper") == "paper" and given.get("episodes", 0) > had["episodes"]:
+        del given["episodes"]
+    if differences := _differences(given, had, "the run"):
+        raise InputError(f"can't resume with other settings: {differences}")
+
+
+def _differences(given: Mapping[str, Any], had: Mapping[str, Any], owner: str) -> str:
+    return "; ".join(
         f"--{'model' if key == 'name' else key.replace('_', '-')} is {value}, "
-        f"but the run has {had.get(key, 'no such option')}"
+        f"but {owner} has {had.get(key, 'no such option')}"
         for key, value in given.items()
         if value is not None and value != had.get(key)
-    ]
-    if differences:
-        raise InputError(f"can't resume with other settings: {'; '.join(differences)}")
+    )
+
+
+def _describe_parent(run: Path) -> dict[str, Any]:
+    """What a run records of the one that it starts from. A digest outlives any path."""
+    seen, folder = runs.seen_classes(run), runs.locate(run).resolve()
+    digest = hashlib.sha256((folder / runs.WEIGHTS).read_bytes()).hexdigest()
+    return {"name": folder.name, "sha256": digest, **seen}
+
+
+def _check_same_parent(
+    given: Mapping[str, Any] | None, had: Mapping[str, Any] | None, needed: bool
+) -> None:
+    if given and given["sha256"] != (had or {}).get("sha256"):
+        start = f"other weights, those of {had.get('name')} at that time" if had else "scratch"
+        raise InputError(f"can't resume with this --init: the run started from {start}")
+    if had and needed and not given:
+        raise InputError(f"the run has no checkpoint yet, so give its --init ({had.get('name')})")
 
 
 def _check_same_split(split: Split, recorded: Split) -> None:

@@ -1,22 +1,36 @@
 """The settings that decide a run's result. Their defaults are the papers' protocol."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from toan.errors import InputError
 
 PRECISIONS = ("float32", "bfloat16")
+RECIPES = ("paper", "fast")
+
+# The fast recipe. Its length follows the data set's size: these make about 115 epochs.
+EPISODES_PER_IMAGE = 3
+FEWEST_EPISODES = 300
+PRETRAIN_SHARE = 0.6
+VALIDATIONS = 5
+WARMUP = 0.02  # of each stage
+FAST_QUERIES = 2
+FAST_LR = 0.0075
+TUNING_LR = 0.0015  # for weights that were trained elsewhere
 
 
 @dataclass(frozen=True)
 class Settings:
     """Stored under "training" in a run's configuration. Intervals are counted in episodes."""
 
+    recipe: str = "paper"
     ways: int = 5
     shots: int = 1
     queries: int = 15
     episodes: int = 300_000
+    pretrain: int = 0  # the first episodes, which are batches of the encoder's pre-training
     episodes_per_step: int = 1
     lr: float = 1e-3
     halve_every: int = 100_000
@@ -27,8 +41,22 @@ class Settings:
     seed: int = 0
 
     @classmethod
-    def with_defaults(cls, given: Mapping[str, Any], processes: int) -> "Settings":
-        """By default a process trains one episode a step, and a short run validates on few."""
+    def with_defaults(
+        cls,
+        given: Mapping[str, Any],
+        processes: int,
+        class_sizes: Sequence[int] = (),
+        pretrained: bool = False,
+    ) -> "Settings":
+        """By default a process trains one episode a step, and a short run validates on few.
+
+        The fast recipe also looks at the training classes, and at whether the encoder is trained.
+        """
+        if given.get("recipe") == "fast":
+            step = given.get("episodes_per_step", processes)
+            given = {**_fast_defaults(given, step, class_sizes, pretrained), **given}
+        elif given.get("pretrain"):
+            raise InputError("--pretrain needs --recipe fast")
         between = min(given.get("episodes", cls.episodes), given.get("val_every", cls.val_every))
         val_episodes = min(max(between // 4, 10), cls.val_episodes)
         return cls(**{"episodes_per_step": processes, "val_episodes": val_episodes, **given})
@@ -39,17 +67,54 @@ class Settings:
             raise InputError(
                 f"--episodes-per-step is {step}, which {processes} processes can't share equally"
             )
-        if self.episodes % step:
+        for name, count in (("episodes", self.episodes), ("pretrain", self.pretrain)):
+            if count % step:
+                raise InputError(
+                    f"--{name} must be a multiple of the {step} episodes in a step, such as "
+                    f"{count + -count % step}; got {count}"
+                )
+        if self.pretrain >= self.episodes:
             raise InputError(
-                f"--episodes must be a multiple of the {step} episodes in a step, such as "
-                f"{self.episodes + -self.episodes % step}; got {self.episodes}"
+                f"--pretrain is a part of --episodes, so must be below {self.episodes}; "
+                f"got {self.pretrain}"
             )
         if self.val_episodes == 1:
             raise InputError("--val-episodes must be 0, or at least 2 to give an interval; got 1")
 
     def learning_rate(self, episode: int) -> float:
-        return self.lr * 0.5 ** (episode // self.halve_every)
+        if self.recipe == "paper":
+            return self.lr * 0.5 ** (episode // self.halve_every)
+        first = episode < self.pretrain
+        start, end = (0, self.pretrain) if first else (self.pretrain, self.episodes)
+        warmup = min(1, (episode - start + 1) / (WARMUP * (end - start)))
+        return self.lr * warmup * (1 + math.cos(math.pi * (episode - start) / (end - start))) / 2
 
     def due(self, done: int, every: int) -> bool:
-        """Whether the step that ended at episode `done` was the last, or passed a multiple."""
-        return done == self.episodes or done % every < self.episodes_per_step
+        """Whether the step that ended at episode `done` ended a stage, or passed a multiple."""
+        return done in (self.pretrain, self.episodes) or done % every < self.episodes_per_step
+
+
+def _fast_defaults(
+    given: Mapping[str, Any], step: int, class_sizes: Sequence[int], pretrained: bool
+) -> dict[str, Any]:
+    if "halve_every" in given:
+        raise InputError("--recipe fast has a cosine schedule, so leave out --halve-every")
+    if given.get("pretrain") == 0 and not pretrained:
+        raise InputError("--recipe fast needs a trained encoder: a --pretrain above 0, or --init")
+
+    def whole_steps(count: float) -> int:
+        return max(1, round(count / step)) * step
+
+    length = max(EPISODES_PER_IMAGE * sum(class_sizes), FEWEST_EPISODES)
+    episodes = given.get("episodes", whole_steps(length * (1 - PRETRAIN_SHARE * pretrained)))
+    pretrain = given.get("pretrain", 0 if pretrained else whole_steps(PRETRAIN_SHARE * episodes))
+    spare = min(class_sizes, default=0) - given.get("shots", Settings.shots)
+    return {
+        "lr": TUNING_LR if pretrained else FAST_LR,
+        "clip": 0.0,
+        "ways": max(2, min(Settings.ways, len(class_sizes))),
+        "queries": max(1, min(FAST_QUERIES, spare)),
+        "episodes": episodes,
+        "pretrain": pretrain,
+        "val_every": max(1, (episodes - pretrain) // VALIDATIONS),
+    }

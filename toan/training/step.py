@@ -1,7 +1,9 @@
 """One optimiser step, sampling included: the same function on every device."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,27 +12,51 @@ from torch.nn.parallel import DistributedDataParallel
 from toan.data import EpisodeSampler
 from toan.models import FewShotModel
 from toan.training import graphs
+from toan.training.objectives import Classification, Episodes, FastEpisodes
+from toan.training.optimizer import Optimizer
 from toan.training.processes import Processes
 from toan.training.settings import Settings
+from toan_kernels.conv_block import ConvBlock
 
 # DistributedDataParallel times its first ten steps on the host, which a graph can't hold.
 WARMUP_STEPS = 11
+ENCODER_SHARE = 0.1  # of the learning rate, for a trained encoder in the fast recipe
 
 
-class _Objective(nn.Module):
-    """The loss as a `forward`, which is the only method that DistributedDataParallel wraps."""
+class _Stage:
+    """An objective and the optimisers of its parameters."""
 
-    def __init__(self, model: FewShotModel) -> None:
-        super().__init__()
-        self.model = model
+    def __init__(
+        self, objective: Episodes | FastEpisodes | Classification, step: "TrainStep"
+    ) -> None:
+        self.objective = objective
+        self.parameters: list[nn.Parameter] = []
+        groups: dict[float, dict[str, nn.Parameter]] = defaultdict(dict)
+        for name, p in objective.named_parameters():
+            if p.requires_grad:
+                slow = isinstance(objective, FastEpisodes) and name.startswith("model.encoder.")
+                groups[ENCODER_SHARE if slow else 1][name.removeprefix("model.")] = p
+                self.parameters.append(p)
 
-    def forward(self, support: Tensor, query: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        loss, logits = self.model.loss_and_logits(support, None, query, labels)
-        return loss, (logits.argmax(-1) == labels).float().mean()
+        blocks = (m for m in objective.modules() if isinstance(m, ConvBlock))
+        muon = {block.conv.weight for block in blocks if step.settings.recipe == "fast"}
+        self.optimizers = [
+            Optimizer(group, step.lr, share, [name for name, p in group.items() if p in muon])
+            for share, group in groups.items()
+        ]
+        self.loss: nn.Module = objective
+        if step.processes.count > 1:
+            self.loss = DistributedDataParallel(objective)
+        self.replay: Callable[[], None] | None = None
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: t for optimizer in self.optimizers for name, t in optimizer.state().items()}
 
 
 class TrainStep:
     """`step(n)` trains on episodes n to n + episodes_per_step - 1, shared among the processes.
+
+    Below `settings.pretrain`, an episode is one batch of the encoder's pre-training.
 
     All that a step changes is in `state()` and `totals`, tensors that are made once and then only
     written in place. It never waits for the device, so it can be replayed as a CUDA graph.
@@ -39,53 +65,45 @@ class TrainStep:
     def __init__(
         self, model: FewShotModel, sampler: EpisodeSampler, settings: Settings, processes: Processes
     ) -> None:
-        self.model, self.sampler, self.settings, self.processes = (
-            model,
-            sampler,
-            settings,
-            processes,
-        )
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.model, self.settings, self.processes = model.train(), settings, processes
         self.device = device = next(model.parameters()).device
         self.episode = torch.zeros((), dtype=torch.int64, device=device)
         self.lr = torch.tensor(settings.lr, device=device)
         self.totals = torch.zeros(2, device=device)  # loss and accuracy, summed over episodes
 
-        self.optimizer = torch.optim.Adam(self.parameters.values(), fused=True)
-        self.optimizer.param_groups[0]["lr"] = self.lr  # a float would be frozen into the graph
-        # Made now, not at the first step, so that a checkpoint can be copied into it.
-        for p in self.parameters.values():
-            self.optimizer.state[p] = {
-                "step": torch.zeros((), device=device),
-                "exp_avg": torch.zeros_like(p),
-                "exp_avg_sq": torch.zeros_like(p),
-            }
-        self.objective: nn.Module = _Objective(model.train())
-        if processes.count > 1:
-            self.objective = DistributedDataParallel(self.objective)
-        self._run: Callable[[], None] = self._step
+        fast = settings.recipe == "fast"
+        episodes = FastEpisodes(model, sampler, settings.seed) if fast else Episodes(model, sampler)
+        self.stages = [_Stage(episodes, self)]
+        if settings.pretrain:
+            self.stages.insert(0, _Stage(Classification(model, sampler, settings.seed), self))
 
     def state(self) -> dict[str, Tensor]:
         state = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        for name, p in self.parameters.items():
-            state |= {f"adam/{name}/{key}": t for key, t in self.optimizer.state[p].items()}
+        state |= self.stages[-1].state()
+        if isinstance(first := self.stages[0].objective, Classification):
+            own = first.classifier.state_dict(prefix="classifier.")
+            own |= self.stages[0].state()
+            state |= {f"pretrain/{name}": tensor for name, tensor in own.items()}
         return state
 
     def is_finite(self) -> bool:
         return bool(torch.stack([t.isfinite().all() for t in self.state().values()]).all())
 
     def capture(self) -> None:
-        """From now on replay a CUDA graph. The steps that this takes are undone."""
+        """From now on replay a CUDA graph for each stage. The steps that this takes are undone."""
         live = [*self.state().values(), self.totals]
         before = [tensor.clone() for tensor in live]
-        self.optimizer.param_groups[0]["capturable"] = True
-        self._run = graphs.capture(self._step, self.device, WARMUP_STEPS)
+        for stage in self.stages:
+            for optimizer in stage.optimizers:
+                optimizer.adam.param_groups[0]["capturable"] = True
+            stage.replay = graphs.capture(partial(self._step, stage), self.device, WARMUP_STEPS)
         for tensor, value in zip(live, before, strict=True):
             tensor.copy_(value)
 
     def release(self) -> None:
-        """Drop the graph: NCCL can't shut down while one holds its collectives."""
-        self._run = self._step
+        """Drop the graphs: NCCL can't shut down while one holds its collectives."""
+        for stage in self.stages:
+            stage.replay = None
 
     def __call__(self, episode: int) -> None:
         self.episode.fill_(episode)
@@ -96,31 +114,36 @@ class TrainStep:
             torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
         )
         random.manual_seed((self.settings.seed * 1_000_003 + episode + self.processes.rank) % 2**63)
-        self._run()
+        stage = self.stages[0 if episode < self.settings.pretrain else -1]
+        if stage.replay:
+            stage.replay()
+        else:
+            self._step(stage)
 
-    def _step(self) -> None:
-        self.optimizer.zero_grad()
+    def _step(self, stage: _Stage) -> None:
+        stage.objective.zero_grad()
         mine = range(self.processes.rank, self.settings.episodes_per_step, self.processes.count)
-        self._backward(mine[0], len(mine), last=len(mine) == 1)
+        self._backward(stage, mine[0], len(mine), last=len(mine) == 1)
         if len(mine) > 1:
             # Running statistics follow a step's first episode alone. DistributedDataParallel keeps
             # the leader's, so the result is the same for any number of processes.
-            kept = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+            kept = [(buffer, buffer.clone()) for buffer in stage.objective.buffers()]
             for offset in mine[1:]:
-                self._backward(offset, len(mine), last=offset == mine[-1])
+                self._backward(stage, offset, len(mine), last=offset == mine[-1])
             for buffer, value in kept:
                 buffer.copy_(value)
         if self.settings.clip:
-            nn.utils.clip_grad_norm_(self.parameters.values(), self.settings.clip)
-        self.optimizer.step()
+            nn.utils.clip_grad_norm_(stage.parameters, self.settings.clip)
+        for optimizer in stage.optimizers:
+            optimizer.step()
 
-    def _backward(self, offset: int, episodes: int, last: bool) -> None:
-        objective, mixed = self.objective, self.settings.precision == "bfloat16"
-        support, query, labels = self.sampler.episode(self.episode + offset)
+    def _backward(self, stage: _Stage, offset: int, episodes: int, last: bool) -> None:
+        objective, mixed = stage.loss, self.settings.precision == "bfloat16"
+        batch = stage.objective.batch(self.episode + offset)
         defer = isinstance(objective, DistributedDataParallel) and not last
         with objective.no_sync() if defer else nullcontext():  # type: ignore[operator]
             with _mixed_precision(self.device) if mixed else nullcontext():
-                loss, accuracy = objective(support, query, labels)
+                loss, accuracy = objective(*batch)
             (loss / episodes).backward()
         self.totals += torch.stack([loss.detach().float(), accuracy])
 

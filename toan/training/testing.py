@@ -57,16 +57,15 @@ def evaluate_run(
 
     part = part or ("test" if own or split else "all")
     classes, source = _choose_classes(catalog, config, split, part)
-    seen = sorted(set(classes) & set(config["split"]["train"]))
+    known = runs.seen_classes(run)
+    seen, chosen_on = (sorted(set(classes) & set(known[p])) for p in runs.SEEN_PARTS)
     if seen:
         warnings.warn(
             f"{len(seen)} of these {len(classes)} classes are training classes of {run} "
             f"({name_some(seen)}), so this is not a few-shot accuracy",
             stacklevel=2,
         )
-    _, notes = runs.read_weights(run)
-    chosen_on = sorted(set(classes) & set(config["split"]["val"]))
-    if chosen_on and part != "val" and notes.get("val_accuracy") is not None:
+    if chosen_on and part != "val":
         warnings.warn(
             f"the weights of {run} were chosen on {len(chosen_on)} of these classes "
             f"({name_some(chosen_on)})",
@@ -94,7 +93,7 @@ def evaluate_run(
         "classes": len(classes),
         "training_classes": seen,
         "model": model.config["name"],
-        "trained_episodes": notes.get("episode"),
+        "trained_episodes": runs.read_weights(run)[1].get("episode"),
     }
 
 
