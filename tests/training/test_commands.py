@@ -22,7 +22,7 @@ def test_demo_says_that_its_images_are_synthetic(toan, tmp_path, monkeypatch):
     monkeypatch.setattr(synthetic, "IMAGES", 2)
     out = toan("demo", "--out", tmp_path, "--episodes", 2).ok().out
     assert "5-way 1-shot accuracy" in out
-    assert "synthetic" in out.splitlines()[-1]
+    assert "These images are synthetic" in out
     assert f"on the {'triton' if torch.cuda.is_available() else 'cpu'} back end" in out
 
 

@@ -4,12 +4,12 @@ import argparse
 import warnings
 from collections.abc import Sequence
 
-from toan.cli import demo, download, evaluate, export, reproduce, train
+from toan.cli import demo, download, evaluate, export, plot, predict, reproduce, train
 from toan.errors import InputError
 from toan.training.console import remark
 from toan.training.loop import Stopped
 
-COMMANDS = (train, evaluate, reproduce, export, download, demo)
+COMMANDS = (train, evaluate, predict, plot, reproduce, export, download, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

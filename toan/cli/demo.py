@@ -1,11 +1,14 @@
-"""Train and test a small TOAN on the fused kernels, on generated images or your own."""
+"""Train, test and try a small TOAN on the fused kernels, on generated images or your own."""
 
 import argparse
 from itertools import count
+from pathlib import Path
 
 import torch
 
-from toan.cli import flags
+from toan import photos, pictures, report, runs
+from toan.classifier import Classifier
+from toan.cli import flags, predict
 from toan.data import open_dataset, resolve_split, write_synthetic
 from toan.errors import InputError
 from toan.training.loop import train
@@ -14,8 +17,7 @@ from toan.training.processes import Compute
 from toan.training.testing import Protocol, describe, evaluate_run
 from toan_kernels.backends import why_not
 
-# About 90 s in all on two cores.
-EPISODES = 900
+EPISODES = 600
 TEST_EPISODES = 300
 WAYS, QUERIES, BILINEAR_DIM = 5, 5, 64
 
@@ -38,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
     catalog = open_dataset(data)
     split = resolve_split(catalog, None, seed=0)
     ways = min(WAYS, len(split.train), len(split.test))
-    size, name = min((len(photos), name) for name, photos in catalog.files.items())
+    size, name = min((len(files), name) for name, files in catalog.files.items())
     if size < 2:
         raise InputError(f"a class needs 2 images or more, but {name!r} has {size} in {data}")
     queries = min(QUERIES, size - 1)
@@ -61,6 +63,23 @@ def run(args: argparse.Namespace) -> None:
     print(f"Guessing scores {100 / ways:.0f}%.")
     if args.data is None:
         print("These images are synthetic, so this accuracy says nothing about real photos.")
+    support, query = photos.draw_episode(catalog, split.test, ways, shots=1, queries=2, seed=0)
+    _show(out, support, query, compute)
+
+
+def _show(
+    out: Path, support: dict[str, list[Path]], query: dict[str, list[Path]], compute: Compute
+) -> None:
+    model = runs.load(out, backend=compute.backend).to(compute.select_device())
+    classifier = Classifier(model, support)
+    paths = [path for files in query.values() for path in files]
+    print(f"\nFrom one example each of {len(support)} classes that training never saw:")
+    predict.write(report.table_lines(classifier.predict(paths), paths, classifier.classes))
+
+    pictures.plot_predictions(classifier, paths).savefig(out / "predictions.png")
+    firsts = [files[0] for files in query.values()]
+    pictures.plot_alignment(model, list(support.values()), firsts).savefig(out / "alignment.png")
+    print(f"\nDrew {out / 'predictions.png'} and {out / 'alignment.png'}.")
 
 
 def _has_fast_gpu() -> bool:

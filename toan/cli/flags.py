@@ -58,7 +58,7 @@ def add_crop(parser: argparse._ActionsContainer, default: str) -> None:
     )
 
 
-def add_compute(parser: argparse.ArgumentParser) -> None:
+def add_compute(parser: argparse.ArgumentParser, graphs: bool = True) -> None:
     group = parser.add_argument_group("computing")
     group.add_argument(
         "--backend", choices=get_args(Backend), default="auto", help="of the ops (auto)"
@@ -66,7 +66,9 @@ def add_compute(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--device", default="auto", help="cpu, cuda, cuda:N or mps (CUDA if present)"
     )
-    group.add_argument("--no-graphs", action="store_true", help="don't replay CUDA graphs")
+    if graphs:
+        group.add_argument("--no-graphs", action="store_true", help="don't replay CUDA graphs")
+    parser.set_defaults(no_graphs=not graphs)
 
 
 def compute(args: argparse.Namespace) -> Compute:

@@ -1,0 +1,195 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.training.helpers import SIZE
+from toan import Classifier, InputError, create_model, load
+from toan.data import as_float, read_image
+from toan.models import MODELS
+
+LABELS = list("abbccc")
+
+
+def floats(paths, size=SIZE):
+    return torch.stack([as_float(read_image(path, size)) for path in paths])
+
+
+def pil(path):
+    with Image.open(path) as image:
+        return image.copy()
+
+
+def uint8(path):
+    return torch.from_numpy(np.array(pil(path))).movedim(-1, 0)
+
+
+def assert_same(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=2e-6)
+
+
+@pytest.fixture(scope="module")
+def shots(support):
+    return sorted(support.glob("*/*.png"))
+
+
+@pytest.fixture(scope="module")
+def classifier(trained, support):
+    return Classifier(trained, support)
+
+
+@pytest.fixture(scope="module")
+def expected(trained, shots, queries):
+    model = load(trained, backend="reference")
+    with torch.no_grad():
+        scores = model(floats(shots), torch.tensor([0, 1, 1, 2, 2, 2]), floats(queries)).sigmoid()
+    assert min(scores.std(0).min(), scores.std(1).min()) > 1e-4  # or any answer would pass
+    return scores
+
+
+def test_scores_and_predictions_are_the_models(classifier, queries, expected):
+    assert classifier.classes == ("a", "b", "c")
+    assert_same(classifier.scores(queries), expected)
+    predictions = classifier.predict(queries, top=99)
+    for path, row, prediction in zip(queries, expected, predictions, strict=True):
+        assert prediction.path == path
+        assert [label for label, _ in prediction.top] == ["abc"[i] for i in (-row).argsort()]
+        assert (prediction.label, prediction.score) == prediction.top[0]
+        assert prediction.score == pytest.approx(row.max().item(), abs=2e-6)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_scores_a_query_without_the_others(name, support, shots, queries):
+    torch.manual_seed(0)
+    model = create_model(name, image_size=SIZE)  # in training mode, as a user may leave it
+    scores = Classifier(model, support).scores(queries[:3])
+    assert model.training
+    with torch.no_grad():
+        alone = model.eval()(floats(shots), torch.tensor([0, 1, 1, 2, 2, 2]), floats(queries[1:2]))
+    torch.testing.assert_close(scores[1:2], model.scores(alone), rtol=0, atol=1e-5)
+
+
+FORMS = {
+    "strings": lambda paths: [str(path) for path in paths],
+    "a generator": lambda paths: (path for path in paths),
+    "an array of paths": lambda paths: np.array([str(path) for path in paths]),
+    "PIL images": lambda paths: [pil(path) for path in paths],
+    "uint8 tensors": lambda paths: [uint8(path) for path in paths],
+    "a float64 batch": lambda paths: torch.stack([uint8(path) for path in paths]).double() / 255,
+    "a batch with gradients": lambda paths: floats(paths).requires_grad_(),
+    "a mixture": lambda paths: [pil(paths[0]), uint8(paths[1]), *paths[2:]],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_images_score_the_same_in_every_form(form, trained, shots, queries, expected):
+    classifier = Classifier(trained, FORMS[form](shots), LABELS)
+    assert_same(classifier.scores(FORMS[form](queries)), expected)
+
+
+def test_one_image_a_folder_and_nothing(classifier, queries, expected):
+    for one in (queries[0], str(queries[0]), pil(queries[0]), uint8(queries[0])):
+        assert_same(classifier.scores(one), expected[:1])
+    assert_same(classifier.scores(queries[0].parents[1]), expected)
+    assert classifier.predict(pil(queries[0]))[0].path is None
+    assert classifier.predict([]) == []
+    assert classifier.scores([]).shape == (0, 3)
+
+
+def test_a_grey_tensor_is_a_grey_photo(classifier, queries):
+    grey = pil(queries[0]).convert("L")
+    assert_same(classifier.scores(torch.from_numpy(np.array(grey))[None]), classifier.scores(grey))
+
+
+@pytest.mark.parametrize(
+    "classes", [(700, -3, 5), ("7", 7, None), ((1, 2), (2, 1), ()), ([1], {"a": 1}, 0.5)], ids=str
+)
+def test_labels_of_any_kind_in_any_order(classes, trained, shots, queries, expected):
+    order = [0, 1, 3, 2, 5, 4]
+    labels = [classes["abc".index(LABELS[i])] for i in order]
+    classifier = Classifier(trained, [shots[i] for i in order], labels)
+    assert classifier.classes == classes
+    assert_same(classifier.scores(queries), expected)
+    assert classifier.predict(queries[0])[0].label == classes[expected[0].argmax()]
+
+
+@pytest.mark.parametrize("wrap", [torch.tensor, np.array, lambda x: list(torch.tensor(x))])
+def test_labels_in_arrays_come_back_as_python_values(wrap, trained, shots):
+    classes = Classifier(trained, shots, wrap([9, 4, 4, 6, 6, 6])).classes
+    assert classes == (9, 4, 6)
+    assert {type(label) for label in classes} == {int}
+
+
+def test_a_mapping_and_a_single_class(trained, support, shots, queries, expected):
+    classifier = Classifier(trained, {1: shots[0], 2: shots[1:3], 3: support / "c"})
+    assert_same(classifier.scores(queries), expected)
+    assert_same(Classifier(trained, {"b": support / "b"}).scores(queries), expected[:, 1:2])
+
+
+def test_changing_the_model_later_changes_nothing(trained, support, queries, expected):
+    model = load(trained)
+    classifier = Classifier(model, support)
+    torch.nn.init.zeros_(model.score.output.weight)
+    assert_same(classifier.scores(queries), expected)
+
+
+def test_scores_that_round_to_one_keep_their_order(trained, support, queries, expected):
+    model = load(trained)
+    model.score.output.bias.data += 30
+    predictions = Classifier(model, support).predict(queries)
+    assert {p.score for p in predictions} == {1}
+    assert [p.label for p in predictions] == ["abc"[i] for i in expected.argmax(1)]
+    assert any(p.label != "a" for p in predictions)
+
+
+def test_a_stream_may_be_endless_and_have_gaps(classifier, queries, tmp_path):
+    errors = []
+    endless = itertools.cycle([queries[0], tmp_path / "gone.png"])
+    stream = classifier.stream(endless, on_error=errors.append)
+    assert next(stream).path == queries[0]
+    assert torch.is_grad_enabled()
+    assert "gone.png" in str(errors[0])
+    with pytest.raises(InputError, match=r"gone\.png"):
+        classifier.predict([queries[0], tmp_path / "gone.png"])
+
+
+@pytest.mark.parametrize(
+    ("image", "message"),
+    [
+        (torch.full((3, 8, 8), -2.0), r"\[0, 1\].*-2"),
+        (torch.full((3, 8, 8), 255.0), r"\[0, 1\].*255"),
+        (torch.full((3, 8, 8), torch.nan), "nan"),
+        (torch.zeros(8, 8, 3), r"\[3, H, W\].*\[8, 8, 3\]"),
+        (torch.zeros(3, 0, 8), r"\[3, 0, 8\]"),
+        (torch.zeros(3, 8, 8, dtype=torch.int64), "int64"),
+        (np.zeros((8, 8, 3), np.uint8), "fromarray"),
+        (b"\x89PNG", "bytes"),
+        (None, "NoneType"),
+    ],
+)
+def test_a_bad_image_is_explained(classifier, image, message):
+    with pytest.raises(InputError, match=message):
+        classifier.predict(image)
+
+
+def test_bad_arguments_are_explained(trained, classifier, shots):
+    cases = {
+        "6 images, but 2 labels": lambda: Classifier(trained, shots, [0, 1]),
+        "needs labels": lambda: Classifier(trained, shots),
+        "has no images": lambda: Classifier(trained, [], []),
+        "label 1 .* is nan": lambda: Classifier(trained, shots[:2], [1.0, np.nan]),
+        "model must be .* Identity": lambda: Classifier(torch.nn.Identity(), shots, LABELS),
+        "top must be at least 1": lambda: classifier.predict(shots, top=0),
+    }
+    for message, call in cases.items():
+        with pytest.raises(InputError, match=message):
+            call()
+
+
+def test_broken_weights_give_no_prediction(trained, support, queries):
+    model = load(trained)
+    model.score.output.bias.data.fill_(torch.nan)
+    with pytest.raises(InputError, match="NaN"):
+        Classifier(model, support).predict(queries)

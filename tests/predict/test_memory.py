@@ -1,0 +1,56 @@
+"""The peak memory of a whole `toan predict` process, with a TOAN of the default size."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.training.helpers import write_classes
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="reads /proc"),
+]
+
+# The peak of this program alone: getrusage would also count the parent that it was forked from.
+PROGRAM = """
+import sys
+from toan.cli import main
+status = main(sys.argv[1:])
+print(open("/proc/self/status").read(), file=sys.stderr)
+sys.exit(status)
+"""
+
+
+@pytest.fixture
+def peak_mib(toan, data, tmp_path):
+    run = tmp_path / "run"
+    brief = ["--episodes", 1, "--ways", 2, "--queries", 1, "--val-episodes", 0]
+    toan("train", data, "--out", run, *brief).ok()
+
+    def measure(ways, shots, queries):
+        folder = tmp_path / f"{ways}-{shots}-{queries}"
+        write_classes(folder / "support", map(str, range(ways)), shots, size=84)
+        write_classes(folder, ["queries"], queries, size=84)
+        command = ["predict", run, folder / "support", folder / "queries", "--json", "--device=cpu"]
+        done = subprocess.run(
+            [sys.executable, "-c", PROGRAM, *command], capture_output=True, text=True, check=True
+        )
+        assert len(json.loads(done.stdout)) == queries
+        assert f"0/{queries} " in done.stderr  # the progress bar
+        peak = int(re.findall(r"VmHWM:\s+(\d+) kB", done.stderr)[0]) / 1024
+        print(f"{ways} classes x {shots} shots, {queries} queries: {peak:.0f} MiB")
+        return peak
+
+    return measure
+
+
+def test_200_classes_of_10_shots_fit_in_2_gib(peak_mib):
+    assert peak_mib(200, 10, 40) < 2048
+
+
+def test_ten_times_the_queries_take_no_more_memory(peak_mib):
+    # Keeping either the pixels or the features of 360 more queries would take 29 MiB.
+    assert peak_mib(5, 2, 400) < peak_mib(5, 2, 40) + 12
