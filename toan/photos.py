@@ -17,7 +17,7 @@ from toan.data.splits import name_some
 from toan.errors import InputError
 
 Source = str | os.PathLike[str] | Image.Image | Tensor
-Sources = Source | Iterable[Source]
+Sources = Source | Iterable["Sources"]
 Labelled = Sources | Mapping[Any, Sources]
 OnError = Callable[[InputError], object] | None
 

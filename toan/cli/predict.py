@@ -13,7 +13,7 @@ from toan.errors import InputError
 from toan.models import FewShotModel
 from toan.training.console import remark
 
-RUN_HELP = "a folder from `toan train`, or timm:NAME for a pretrained backbone with no training"
+RUN_HELP = "a folder from `toan train`, toan-cub, or timm:NAME for a pretrained backbone alone"
 
 
 class Unreadable:

@@ -20,7 +20,7 @@ MARKED_POINTS = 50  # a curve with more is a plain line
 
 def plot_curves(run: str | os.PathLike[str]) -> Figure:
     """Training loss and accuracy, and validation accuracy with its 95% interval."""
-    run = Path(run).expanduser()
+    run = runs.locate(run)
     config = runs.read_config(run)
     episodes, loss, accuracy = _read(run, "episode", "loss", "accuracy")
     if not episodes:

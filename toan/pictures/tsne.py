@@ -52,10 +52,10 @@ def plot_tsne(
     figure = new_figure(5 + 2.5 * legend_columns, 5)
     axes = figure.subplots()
     for number, label in enumerate(classes):
-        own = points[[n == number for n in numbers]]
+        x, y = points[[n == number for n in numbers]].T
         area = 45 * len(str(number))
         name = " " + shorten(label, 30)  # a legend hides labels that start with "_"
-        axes.scatter(*own.T, s=area, c=f"C{number}", marker=f"${number}$", lw=0.3, label=name)
+        axes.scatter(x, y, s=area, c=f"C{number}", marker=f"${number}$", lw=0.3, label=name)
     legend = figure.legend(loc="outside right upper", frameon=False, ncols=legend_columns)
     for text in legend.get_texts():
         text.update(LITERAL)
