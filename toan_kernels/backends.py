@@ -7,6 +7,7 @@ from typing import Literal, Protocol, cast, get_args
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 Backend = Literal["auto", "triton", "cpu", "reference"]
 
@@ -109,6 +110,8 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why a fast back end can't run on such tensors, or None if it can."""
     if dtype not in FAST_DTYPES:
         return f"it computes in float32, float16 or bfloat16, and the inputs are {dtype}"
+    if forward_ad._current_level >= 0:  # PyTorch would give a custom op's tangent as zero
+        return "it has no forward-mode derivatives"
     if reason := _why_not_importable(name):
         return reason
     if name == "cpu":

@@ -124,3 +124,16 @@ def test_self_check_lists_cpu_and_says_why_triton_is_missing():
     assert "reference" in output
     assert any("cpu" in line and "ok" in line.lower() for line in output.splitlines())
     assert any("triton" in line and "CUDA" in line for line in output.splitlines())
+
+
+@pytest.mark.filterwarnings("ignore:.*forward-mode")
+def test_forward_mode_derivatives_are_right_or_refused_and_never_zero():
+    query, key = torch.randn(2, 8, 3, 3), torch.randn(2, 1, 8, 3, 3)
+
+    def tangent(backend):
+        return torch.func.jvp(lambda x: tk.tomm(x, key, backend=backend), (query,), (query,))[1]
+
+    assert tangent("reference").abs().sum() > 0
+    assert torch.equal(tangent("auto"), tangent("reference"))
+    with pytest.raises(RuntimeError, match="forward-mode"):
+        tangent("cpu")
