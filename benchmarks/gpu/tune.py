@@ -141,7 +141,7 @@ class Bench:
         if self.device == "cpu":
             return []  # nothing is compiled under the interpreter
         gpu: Any = torch.cuda.get_device_properties(self.device)
-        for name in (*compiler.TUNED_SIZES, "resnet", "wide"):
+        for name in (*compiler.TUNED_SIZES, "full", "resnet", "wide"):
             arch, configs = 10 * gpu.major + gpu.minor, self.with_candidate(config)
             figures = compiler.figures_of(
                 *compiler.compile_kernel(self.kernel, arch, self.precision, SIZES[name], configs)

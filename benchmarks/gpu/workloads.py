@@ -47,6 +47,8 @@ SIZES = {
     "narrow": replace(PAPER, bilinear_dim=64),
     "no-conv": replace(PAPER, conv=0, joint=True),
     "resnet": replace(PAPER, side=21, channels=256),
+    # The widest that one tile covers. Loads then run furthest ahead, in the most shared memory.
+    "full": replace(PAPER, shots=2, key_channels=128, channels=128, groups=2, padding=1),
     "wide": replace(PAPER, side=7, key_channels=1152, channels=1152, conv=128, padding=1),
     "odd": Sizes(3, 2, 2, 7, 3, 15, 21, 3, 5, 1, True),
 }

@@ -43,7 +43,7 @@ def test_at_the_papers_sizes(arch):
 
 
 def test_wide_channels_fit_the_least_shared_memory():
-    assert_no_faults(86, ["half"], ["wide"])
+    assert_no_faults(86, ["half"], ["full", "wide"])
 
 
 @pytest.mark.slow
