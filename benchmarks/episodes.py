@@ -227,3 +227,4 @@ WHOLE_MODEL = [
     TrainingStep("toan", 1024),
 ]
 SCALING = [WHOLE_MODEL[0], Inference("toan", 1024, queries=750), Inference("toan", 1024, ways=50)]
+PROFILED = [WHOLE_MODEL[0], WHOLE_MODEL[-1]]

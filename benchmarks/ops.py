@@ -11,6 +11,7 @@ from torch import Tensor
 import toan_kernels as tk
 from benchmarks.baselines import best_ops, plain
 from benchmarks.baselines.recipe import Recipe, bind, in_chunks, maybe_compiled
+from benchmarks.kernels import winograd_products
 from benchmarks.race import Run, Setup, Stage
 
 QUERIES = {1: 75, 5: 50}  # of the paper's 5-way episodes, by shots
@@ -164,10 +165,7 @@ class Op:
         # Backward: the projection again, and the gradients of its input and its weight.
         projections = (pairs + queries) * positions * m * c // GROUPS * (4 if self.backward else 1)
         if setup.backend == "cpu":
-            from toan_kernels.cpu.conv import winograd_tile  # the extension may not be built
-
-            tile = winograd_tile(m, side - 2, side - 2)
-            products = math.ceil((side - 2) / tile) ** 2 * (tile + 2) ** 2
+            products = winograd_products(m, side - 2, side - 2)
         else:
             products = (side - 2) ** 2 * 9
         conv = pairs * products * m * c * (3 if self.backward else 1)

@@ -21,8 +21,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import memory
-from benchmarks.episodes import SCALING, WHOLE_MODEL, Episode, Inference, TrainingStep
+from benchmarks import kernels, memory
+from benchmarks.episodes import PROFILED, SCALING, WHOLE_MODEL, Episode, Inference, TrainingStep
 from benchmarks.ops import OPS, Op
 from benchmarks.paper import TABLES
 from benchmarks.race import OUTPUT_TOLERANCE, Setup, errors, graphed, interleave, race
@@ -96,8 +96,10 @@ class Suite:
             row["parameters"] = sum(p.numel() for p in work.model_for(setup).parameters())
         else:
             row["flops"] = work.flops(setup)
-            if setup.backend == "cpu":  # measured beside each row, since a machine's speed drifts
-                row["peak_gflops"] = _cpu_kernels().fma_peak()
+        if setup.backend == "cpu" and work in PROFILED:
+            row["kernels"] = kernels.profile(work.fused(setup))
+        if setup.backend == "cpu" and (isinstance(work, Op) or work in PROFILED):
+            row["peak_gflops"] = _cpu_kernels().fma_peak()  # beside each row, since speed drifts
         if headline and memory.can_measure(setup):
             contenders = {"fused": "fused", "best": result.recipe or "plain", "plain": "plain"}
             row["memory_mib"] = memory.measure(setup, work, contenders)

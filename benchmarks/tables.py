@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.episodes import WHOLE_MODEL
+from benchmarks.episodes import PROFILED, WHOLE_MODEL
 from benchmarks.ops import OPS
 from benchmarks.paper import TABLES, Row
 
@@ -90,6 +90,23 @@ def _whole_model(results: Data) -> Iterator[str]:
     if rows:
         yield "### Peak memory added by an episode"
         yield _table(rows)
+
+
+def _kernels(results: Data) -> Iterator[str]:
+    for name, race in _found(PROFILED, results).items():
+        ops, rows = race.get("kernels", {}), []
+        total = sum(op["seconds"] for op in ops.values())
+        for label, op in ops.items():
+            rate = op["flops"] / op["seconds"] / 1e9
+            row = {"Op": label, "ms": _number(1e3 * op["seconds"])}
+            row["Of the time"] = f"{op['seconds'] / total:.0%}"
+            if rate:
+                row |= {"GFLOP/s": _number(rate), "Of peak": f"{rate / race['peak_gflops']:.0%}"}
+            rows.append(row)
+        if rows:
+            yield f"### Kernels: {name}"
+            yield f"The FMA peak, measured beside them, is {race['peak_gflops']:.0f} GFLOP/s."
+            yield _table(rows)
 
 
 def _share(part: float, whole: float) -> str:
@@ -181,7 +198,7 @@ def markdown(results: Data) -> str:
             "Best PyTorch tries torch.compile on the ops, on the whole-model rows and on every "
             "encoder. `--exhaustive` tries it on all of the other models' layers too."
         ]
-    blocks += [*_ops(results), *_whole_model(results), *_scaling(results)]
+    blocks += [*_ops(results), *_whole_model(results), *_kernels(results), *_scaling(results)]
     for title, rows in TABLES.items():
         blocks += _published(title, rows, results)
     return "\n\n".join(blocks)
