@@ -27,7 +27,7 @@ def winograd_tile(inputs: int, height: int, width: int) -> int:
     in a conv that is deep enough for its products to be most of its time.
     """
     small, large = (-(-height // m) * -(-width // m) * (m + 2) ** 2 for m in (4, 6))
-    return 6 if inputs >= BLOCK and large < 0.8 * small else 4
+    return 6 if inputs > BLOCK and large < 0.8 * small else 4
 
 
 def _transformed(weight: Tensor, order: tuple[int, ...], out_size: list[int]) -> Tensor:
