@@ -85,6 +85,17 @@ class ConvBlock(nn.Module):
         return block_ops.stem(images, weight, bias.float(), self.slope)
 
 
+def conv3x3(
+    maps: Tensor, weight: Tensor, bias: Tensor | None, padding: int, backend: Backend
+) -> Tensor:
+    """The block's conv alone, on maps [N, c, h, w]."""
+    if not _fused(maps, backend):
+        return F.conv2d(maps, weight, bias, padding=padding)
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    maps = autocast(maps).movedim(1, -1).contiguous()
+    return block_ops.conv(maps, weight, bias.float(), padding).movedim(-1, 1)
+
+
 def _needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from toan.models.layout import descriptors, on_maps, vectors, widen
 from toan_kernels import GPBP
+from toan_kernels.backends import Backend
 from toan_kernels.batch_norm import fold_running
+from toan_kernels.conv_block import conv3x3
 
 NEIGHBOURS = 3  # DN4's k
 ROOT_EPSILON = 1e-8  # keeps the slope of PABN's square root finite at 0
@@ -53,6 +55,8 @@ class NearestDescriptors(nn.Module):
 class Concatenation(nn.Module):
     """RelationNet: the prototype's channels, then the query's. -> [P, C, 2c, h, w]"""
 
+    backend: Backend = "auto"
+
     def forward(
         self,
         prototypes: Tensor,
@@ -66,8 +70,8 @@ class Concatenation(nn.Module):
             return torch.cat(torch.broadcast_tensors(prototypes, query[:, None]), 2)
         # The conv of a concatenation is a sum of two convs, and each serves many pairs.
         a_weight, b_weight = conv_weight.chunk(2, 1)
-        a = on_maps(lambda x: F.conv2d(x, a_weight, padding=conv_padding), prototypes)
-        b = F.conv2d(query, b_weight, conv_bias, padding=conv_padding)
+        a = on_maps(lambda x: conv3x3(x, a_weight, None, conv_padding, self.backend), prototypes)
+        b = conv3x3(query, b_weight, conv_bias, conv_padding, self.backend)
         return (a.movedim(-3, -1) + b.movedim(-3, -1)[:, None]).movedim(-1, -3)
 
 
