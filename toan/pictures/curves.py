@@ -22,7 +22,7 @@ def plot_curves(run: str | os.PathLike[str]) -> Figure:
     """Training loss and accuracy, and validation accuracy with its 95% interval."""
     run = runs.locate(run)
     config = runs.read_config(run)
-    episodes, loss, accuracy = _read(run, "episode", "loss", "accuracy")
+    episodes, loss, accuracy = read_metrics(run, "episode", "loss", "accuracy")
     if not episodes:
         raise InputError(f"{run} has no lines in {METRICS} to draw")
 
@@ -31,7 +31,7 @@ def plot_curves(run: str | os.PathLike[str]) -> Figure:
     marker = "." if len(episodes) <= MARKED_POINTS else None
     left.plot(episodes, loss, marker=marker)
     right.plot(episodes, accuracy, marker=marker, label="training")
-    at, validation, ci95 = _read(run, "episode", "val_accuracy", "val_ci95")
+    at, validation, ci95 = read_metrics(run, "episode", "val_accuracy", "val_ci95")
     if at:
         label = "validation, with 95% interval"
         right.errorbar(at, validation, ci95, marker="o", markersize=4, capsize=2, label=label)
@@ -48,7 +48,7 @@ def plot_curves(run: str | os.PathLike[str]) -> Figure:
     return figure
 
 
-def _read(run: Path, *keys: str) -> list[list[Any]]:
+def read_metrics(run: Path, *keys: str) -> list[list[Any]]:
     """A column for each key, from the lines that have them all."""
     path = run / METRICS
     # What follows the last newline is a line still being written.
