@@ -1,4 +1,4 @@
-"""The peak memory of a whole `toan predict` process, with a TOAN of the default size."""
+"""The peak memory of a whole `toan predict` process, with the packaged model."""
 
 import json
 import re
@@ -25,16 +25,13 @@ sys.exit(status)
 
 
 @pytest.fixture
-def peak_mib(toan, data, tmp_path):
-    run = tmp_path / "run"
-    brief = ["--episodes", 1, "--ways", 2, "--queries", 1, "--val-episodes", 0]
-    toan("train", data, "--out", run, *brief).ok()
-
+def peak_mib(tmp_path):
     def measure(ways, shots, queries):
         folder = tmp_path / f"{ways}-{shots}-{queries}"
         write_classes(folder / "support", map(str, range(ways)), shots, size=84)
         write_classes(folder, ["queries"], queries, size=84)
-        command = ["predict", run, folder / "support", folder / "queries", "--json", "--device=cpu"]
+        command = ["predict", "toan-cub", folder / "support", folder / "queries"]
+        command += ["--json", "--device=cpu"]
         done = subprocess.run(
             [sys.executable, "-c", PROGRAM, *command], capture_output=True, text=True, check=True
         )
