@@ -32,6 +32,7 @@ HALF_PRECISION_SLACK = 4  # times plain PyTorch's own error
 CLOSE = 1.1  # a recipe this near to the search's winner may be the faster one, so it races too
 WARM_SECONDS = 0.5  # an eager call this long needs no warm-up to be ranked
 MIN_ROUNDS, MAX_ROUNDS = 3, 200
+SLOW_SECONDS = 1.0  # of plain PyTorch, which a quick race then times once
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Setup:
     tiny: bool = False  # sizes that show only that everything runs and agrees
     exhaustive: bool = False  # every combination of recipes, and torch.compile on every row
     compile: bool = True
+    quick: bool = False  # times alone, and a slow plain PyTorch is timed once
 
     @classmethod
     def best_device(cls, **options: Any) -> "Setup":
@@ -209,7 +211,8 @@ def interleave(setup: Setup, runs: dict[str, Run], budget: float) -> dict[str, l
     samples: dict[str, list[float]] = {name: [] for name in runs}
     for turn in range(1 if setup.tiny else MAX_ROUNDS):
         for name, run in runs.items():
-            samples[name].append(seconds(setup, run))
+            if not (setup.quick and name == "plain" and turn and samples[name][0] > SLOW_SECONDS):
+                samples[name].append(seconds(setup, run))
         if turn + 1 >= MIN_ROUNDS and sum(map(sum, samples.values())) > budget * len(runs):
             break
     return samples

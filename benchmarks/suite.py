@@ -29,10 +29,16 @@ from benchmarks.race import OUTPUT_TOLERANCE, Setup, errors, graphed, interleave
 
 # The whole-model rows are the headline, so they get more calls than the others.
 HEADLINE_BUDGET = 3.0
+OPTIONS = ("tiny", "exhaustive", "compile", "quick")
 
 RACES: list[Op | Inference | TrainingStep] = list(
     dict.fromkeys([*OPS, *WHOLE_MODEL, *(row.work for rows in TABLES.values() for row in rows)])
 )
+# Each op and the paper's tables, which fit in ten minutes on 2 cores.
+QUICK = {
+    *(op for op in OPS if not op.conv),
+    *(row.work for rows in TABLES.values() for row in rows),
+}
 
 
 def _cpu_kernels() -> ModuleType:
@@ -70,7 +76,7 @@ class Suite:
         self.setup = setup
         self.results: dict[str, Any] = {
             "machine": machine(setup),
-            "options": {name: getattr(setup, name) for name in ("tiny", "exhaustive", "compile")},
+            "options": {name: getattr(setup, name) for name in OPTIONS},
             "races": {},
             "scaling": {},
         }
@@ -81,7 +87,7 @@ class Suite:
         yield "Scaling", self.scaling
 
     def race(self, work: Op | Inference | TrainingStep) -> dict[str, Any]:
-        setup, headline = self.setup, work in WHOLE_MODEL
+        setup, headline = self.setup, work in WHOLE_MODEL and not self.setup.quick
         start = time.perf_counter()
         result = race(
             setup,
@@ -96,9 +102,9 @@ class Suite:
             row["parameters"] = sum(p.numel() for p in work.model_for(setup).parameters())
         else:
             row["flops"] = work.flops(setup)
-        if setup.backend == "cpu" and work in PROFILED:
+        if setup.backend == "cpu" and headline and work in PROFILED:
             row["kernels"] = kernels.profile(work.fused(setup))
-        if setup.backend == "cpu" and (isinstance(work, Op) or work in PROFILED):
+        if setup.backend == "cpu" and (isinstance(work, Op) or "kernels" in row):
             row["peak_gflops"] = _cpu_kernels().fma_peak()  # beside each row, since speed drifts
         if headline and memory.can_measure(setup):
             contenders = {"fused": "fused", "best": result.recipe or "plain", "plain": "plain"}

@@ -191,6 +191,8 @@ def markdown(results: Data) -> str:
     blocks = [hardware(results)]
     if results["options"]["tiny"]:
         blocks += ["**A rehearsal at tiny sizes. These figures mean nothing.**"]
+    if results["options"].get("quick"):
+        blocks += ["`--full` adds the training step, memory, profiles and scaling."]
     if not results["options"]["compile"]:
         blocks += ["**torch.compile was left out, so best PyTorch may be slower than it can be.**"]
     elif not results["options"]["exhaustive"]:

@@ -11,6 +11,7 @@ from benchmarks.race import OUTPUT_TOLERANCE, Setup, errors, interleave, seconds
 BUDGET = 1.0  # seconds for each contender
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("title", EXAMPLES)
 def test_drop_in(benchmark, pytestconfig, capsys, title):
     if pytestconfig.option.interpreter:

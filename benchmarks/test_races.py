@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.episodes import SCALING
 from benchmarks.race import graphed
-from benchmarks.suite import RACES
+from benchmarks.suite import QUICK, RACES
 
 
 def time_fused(benchmark, setup, work):
@@ -26,12 +26,17 @@ def time_fused(benchmark, setup, work):
     benchmark.pedantic(call, rounds=1 if setup.tiny else 3)
 
 
-@pytest.mark.parametrize("work", RACES, ids=lambda work: re.sub(r"\W+", "-", str(work)))
+@pytest.mark.parametrize(
+    "work",
+    [work if work in QUICK else pytest.param(work, marks=pytest.mark.full) for work in RACES],
+    ids=lambda work: re.sub(r"\W+", "-", str(work)),
+)
 def test_race(benchmark, suite, work):
     benchmark.extra_info.update(suite.race(work))
     time_fused(benchmark, suite.setup, work)
 
 
+@pytest.mark.full
 def test_scaling(benchmark, suite):
     benchmark.extra_info.update(suite.scaling())
     time_fused(benchmark, suite.setup, SCALING[0])

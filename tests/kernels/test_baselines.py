@@ -12,7 +12,7 @@ import torch
 from benchmarks import memory, tables
 from benchmarks.baselines.recipe import Recipe
 from benchmarks.episodes import Inference
-from benchmarks.race import Judge, Setup, race
+from benchmarks.race import Judge, Setup, interleave, race
 from benchmarks.suite import RACES, Suite
 
 from .test_autograd import CustomCalls
@@ -63,6 +63,13 @@ def test_cpu_results_survive_json_and_print(tmp_path):
     assert "| tomm, 1-shot, forward |" in text
     assert "| ProtoNet | 113,088 | 0.69 (1.00) |" in text
     assert "These figures mean nothing" in text
+
+
+@pytest.mark.parametrize(("quick", "plain_calls"), [(False, 3), (True, 1)])
+def test_a_quick_race_spares_only_plain_pytorch(monkeypatch, quick, plain_calls):
+    monkeypatch.setattr("benchmarks.race.seconds", lambda setup, run: 2.0)
+    samples = interleave(Setup(quick=quick), dict.fromkeys(["plain", "best", "fused"]), 0.3)
+    assert [len(times) for times in samples.values()] == [plain_calls, 3, 3]
 
 
 def test_differences_of_order_are_named():
