@@ -17,7 +17,7 @@ from toan.training.processes import Compute
 from toan.training.testing import Protocol, describe, evaluate_run
 from toan_kernels.backends import why_not
 
-EPISODES = 600
+EPISODES = 300
 TEST_EPISODES = 300
 WAYS, QUERIES, BILINEAR_DIM = 5, 5, 64
 
