@@ -67,7 +67,8 @@ struct Fields {
 
 template <class T>
 void read(py::handle source, Attention<T>& x) {
-  READ(F(query) F(key) F(value) F(offsets) F(key_mask) F(seed) F(joint) F(scale) F(dropout_p));
+  READ(F(query) F(key) F(value) F(offsets) F(key_mask) F(seed) F(joint) F(scale) F(dropout_p)
+           F(keep));
 }
 
 template <class T>

@@ -33,7 +33,7 @@ class AlignedRelation : public Relation {
   Tile tile_;
 };
 
-// Tiles a step. More of them share each pass over the conv's weights (9 or 17 MB at M = 1024),
+// Tiles a step. More of them share each pass over the conv's weights (16 MB at M = 1024),
 // until the step's own planes crowd those out of the L3 cache.
 constexpr Index kForwardTiles = 160, kBackwardTiles = 125;
 
@@ -83,7 +83,7 @@ void gpbp_forward(Floats prototypes, Bilinear in, Conv conv, Floats out, int thr
 
 void tomm_gpbp_forward(Attention<float> attention, Bilinear in, Conv conv, Floats out,
                        int threads) {
-  const Supports supports(attention, kForward, threads);
+  const Supports supports(attention, all_classes(attention), kForward, threads);
   relate(in, conv, out, threads, [&](Capacity capacity, Arena& arena) {
     return AlignedRelation(supports, in, capacity, arena);
   });

@@ -9,8 +9,10 @@
 #include "gpbp/direct.h"
 #elif !defined(TOAN_BFLOAT16)
 #include "block/stem.h"
+#include "conv/weights.h"
 #include "core/peak.h"
 #include "gpbp.h"
+#include "layout.h"
 #include "moments.h"
 #endif
 

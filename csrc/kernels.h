@@ -28,6 +28,7 @@ struct Attention {
   bool joint;
   float scale;
   double dropout_p;
+  bool keep;  // the statistics are the weights themselves; only in float32, and without dropout
 };
 
 template <class T>
@@ -87,6 +88,7 @@ struct Conv {
   KERNEL(stem_moments, Floats images, Floats centre, Floats out)                              \
   KERNEL(stem_forward, Floats images, Floats weights, float slope, Floats out)                \
   KERNEL(stem_backward, Floats images, Floats weights, float slope, Floats grad, Floats sums) \
+  KERNEL(channels_last, Floats maps, Floats out)                                              \
   KERNEL(multiply_adds, Index steps, Floats flop)
 
 #define TOAN_AMX_KERNELS(KERNEL)                                                              \

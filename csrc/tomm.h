@@ -12,7 +12,8 @@ void tomm_forward(Attention<Element> in, Floats stats, Elements out, int threads
     tile.align(way, {stats.data, false},
                [first, places = tile.places, c = tile.c](Index i, Index j, Vec x) INLINED {
                  Element* at = first + places[i] * c + j;
-                 __builtin_prefetch(at + (c <= kBlock ? 2 * kTileRows * c : kBlock), 0, 2);
+                 if (starts_line(j))
+                   __builtin_prefetch(at + (c <= kPanel ? 2 * kTileRows * c : kPanel), 0, 2);
                  store(at, x);
                });
   });
@@ -20,11 +21,11 @@ void tomm_forward(Attention<Element> in, Floats stats, Elements out, int threads
 
 void tomm_backward(Attention<Element> in, Floats stats, Elements grad,
                    AttentionGradients<Element> to, int threads) {
-  const Supports supports(in, kBackward, threads);
   for_gradient_tiles(
-      supports, to, threads, [](Index, Arena&) { return nullptr; },
+      in, to, false, threads, [](Index, Arena&) { return nullptr; },
       [&](GradientTile& tile, auto) {
-        for (Index way = 0; way < supports.ways; ++way)
+        const Range classes = tile.supports.classes;
+        for (Index way = classes.begin; way < classes.end; ++way)
           tile.backward(way, stats.data, false, [&](Index i) {
             return grad.data + (tile.places[i] + way * tile.area) * tile.c;
           });

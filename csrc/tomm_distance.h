@@ -7,13 +7,17 @@
 namespace toan {
 namespace {
 
-// Writes one class's squares, and calls visit(row, channel, vector) on prototype − target.
-// `sums` has room for a vector a row.
+// Calls visit(row, channel, vector) on one class's prototype − target, and writes the squares if
+// they are wanted. `sums` has room for a vector a row.
 template <class Visit>
 void measure(Tile& tile, Index way, Statistics stats, Elements target, float* sums, Floats squares,
              Visit visit) {
   const Index c = tile.c;
   const Element* targets = target.data + tile.rows.begin * c;
+  if (!squares.data)
+    return tile.align(way, stats, [=](Index i, Index j, Vec x) INLINED {
+      visit(i, j, x - load(targets + i * c + j));
+    });
   zero(sums, tile.rows.size() * kLanes);
   tile.align(way, stats, [=](Index i, Index j, Vec x) INLINED {
     const Vec difference = x - load(targets + i * c + j);
@@ -31,26 +35,27 @@ void tomm_distance_forward(Attention<Element> in, Floats stats, Elements target,
   });
 }
 
-// Makes the squares again, which the gradient of the positions' weights needs.
+// Only the gradient of the positions' weights needs the squares again.
 void tomm_distance_backward(Attention<Element> in, Floats stats, Elements target, Floats grad,
                             AttentionGradients<Element> to, Elements dtarget, Floats squares,
                             int threads) {
-  const Supports supports(in, kBackward, threads, true);
-  const Index c = supports.c, row = c + 16 * kPerWord;  // the odd cache line, as in the scores
+  const Index c = in.value.shape[3];
+  const Index row = c + kLine * kPerWord;  // the odd cache line, as in the scores
   struct Scratch {
     float *sums, *factors;
     Element* dprototype;
     Panels dtargets;
   };
   for_gradient_tiles(
-      supports, to, threads,
+      in, to, true, threads,
       [&](Index capacity, Arena& arena) {
         return Scratch{arena.take(capacity * kLanes), arena.take(capacity),
                        arena.take<Element>(capacity * row), Panels::take(arena, capacity, c)};
       },
       [&](GradientTile& tile, const Scratch own) {
-        zero(own.dtargets.data, ceil_div(c, kBlock) * own.dtargets.panel);
-        for (Index way = 0; way < supports.ways; ++way) {
+        zero(own.dtargets.data, ceil_div(c, kPanel) * own.dtargets.panel);
+        const Range classes = tile.supports.classes;
+        for (Index way = classes.begin; way < classes.end; ++way) {
           for (Index i = 0; i < tile.rows.size(); ++i)
             own.factors[i] = 2 * grad.data[tile.places[i] + way * tile.area];
           measure(tile, way, {stats.data, true}, target, own.sums, squares,

@@ -30,6 +30,7 @@ class Attention(NamedTuple):
     joint: bool
     scale: float
     dropout_p: float
+    keep: bool = False  # the cpu back end saves the attention weights for its backward pass
 
     @property
     def ways(self) -> int:

@@ -192,10 +192,10 @@ class Op:
         # Backward: the projection again, and the gradients of its input and its weight.
         projections = (pairs + queries) * positions * m * c // GROUPS * (4 if self.backward else 1)
         if setup.kernels == "cpu":
-            products = winograd_products(m, side - 2, side - 2)
+            products = winograd_products(m, pairs, side - 2, side - 2)
         else:
-            products = (side - 2) ** 2 * 9
-        conv = pairs * products * m * c * (3 if self.backward else 1) * self.conv
+            products = pairs * (side - 2) ** 2 * 9
+        conv = products * m * c * (3 if self.backward else 1) * self.conv
         relation = (projections + conv) * (self.op not in ATTENTION_OPS)
         return 2 * (attention * (self.op != "gpbp") + relation)
 

@@ -1,6 +1,5 @@
 """Looking into a run of our ops: which back end each takes, and where the time goes."""
 
-import math
 import statistics
 import time
 from collections import defaultdict
@@ -63,12 +62,11 @@ def back_ends(setup: Setup, run: Run) -> dict[str, str]:
     return {name: backend for name, backend in took.items() if not name.endswith("_backward")}
 
 
-def winograd_products(inputs: int, height: int, width: int) -> int:
-    """Products for one pair of channels in the cpu back end's conv with an output of this size."""
-    from toan_kernels.cpu.winograd import winograd_tile  # the extension may not be built
+def winograd_products(inputs: int, maps: int, height: int, width: int) -> int:
+    """Products for one pair of channels in the cpu back end's conv with outputs of this size."""
+    from toan_kernels.cpu.winograd import tile_products, winograd_tile  # they may not be built
 
-    tile = winograd_tile(inputs, height, width)
-    return math.ceil(height / tile) * math.ceil(width / tile) * (tile + 2) ** 2
+    return maps * tile_products(winograd_tile(inputs, maps, height, width), height, width)
 
 
 def _attention(x: Attention) -> int:
@@ -78,7 +76,7 @@ def _attention(x: Attention) -> int:
 
 def _conv(maps: int, size: Any, weight: Tensor, padding: int) -> int:
     height, width = (side + 2 * padding - 2 for side in size)
-    return maps * weight.shape[:2].numel() * winograd_products(weight.shape[1], height, width)
+    return weight.shape[:2].numel() * winograd_products(weight.shape[1], maps, height, width)
 
 
 def _relation(x: Bilinear, ways: int, projections: int, convs: int) -> int:
@@ -99,7 +97,7 @@ def multiply_adds(kernel: str, x: Any) -> int:
     op, backward = kernel.removesuffix("_backward"), kernel.endswith("_backward")
     match op:
         case "tomm":
-            return (5 if backward else 2) * _attention(x)
+            return (5 - x.keep if backward else 2) * _attention(x)
         case "gpbp":
             return _relation(x.bilinear, x.prototypes.shape[2], *((3, 2) if backward else (1, 1)))
         case "tomm_gpbp":

@@ -34,7 +34,7 @@ class ConvStep {
       block ? multiply<Add>(block) : multiply<Store>(block);
     }
     for (Index map = maps.begin; map < maps.end; ++map)
-      with_winograd(t_.planes, [&](auto f) { write_outputs(f, map, out); });
+      with_winograd(t_.planes, [&](auto... f) { write_outputs(f..., map, out); });
   }
 
   // Adds the gradients of these maps to the source's, and sets dweights [blocks, planes, 64, O].
@@ -44,13 +44,13 @@ class ConvStep {
     const Index batches = t_.batches(maps, 1);
     for (Index step = 0; step < batches * t_.bands; ++step) {
       source.begin(select(t_.batch(maps, batches, step / t_.bands), step % t_.bands));
-      with_winograd(t_.planes, [&](auto f) { transform_gradient(f, grad); });
+      with_winograd(t_.planes, [&](auto... f) { transform_gradient(f..., grad); });
       for (Index block = 0; block < t_.in.blocks(); ++block) {
         transform_inputs(source, block);
         multiply_backward(block, dweights);
         for (Index map = maps_.begin; map < maps_.end; ++map) {
           const Plane plane = source.gradient(map, block);
-          with_winograd(t_.planes, [&](auto f) { scatter_gradient(f, plane, map, block); });
+          with_winograd(t_.planes, [&](auto... f) { scatter_gradient(f..., plane, map, block); });
           source.backward(map, block);
         }
       }
@@ -66,14 +66,16 @@ class ConvStep {
   Range maps_{}, tile_rows_{};
   Index top_ = 0, tiles_ = 0;
 
-  // Also fetches an operand of the next product: the weights are too many for the L2 cache.
-  template <class Finish>
+  // Also fetches operands of the next product, whose rows are as wide as this one's: neither the
+  // weights nor the planes fit in the L2 cache.
+  template <class Finish, int kCount = 1>
   struct Ahead {
     Finish finish;
-    const float* next;
+    const float* next[kCount];
     INLINE void operator()(Index i, Index j, Vec x) const {
-      __builtin_prefetch(next + i * finish.row + j, 0, 2);
-      prefetch(finish.out + (i + kTileRows) * finish.row + j);
+      UNROLL for (const float* operand : next)
+        if (starts_line(j)) __builtin_prefetch(operand + i * finish.row + j, 0, 2);
+      prefetch_for_tile(finish.out + (i + kTileRows) * finish.row + j);
       finish(i, j, x);
     }
   };
@@ -81,8 +83,8 @@ class ConvStep {
   Patch select(Range maps, Index band) {
     maps_ = maps, tile_rows_ = part_of(t_.tile_rows, t_.bands, band);
     tiles_ = maps.size() * tile_rows_.size() * t_.tile_columns;
-    top_ = max(0, t_.tile * tile_rows_.begin - t_.padding);
-    const Index bottom = min(t_.in.height, t_.tile * tile_rows_.end + 2 - t_.padding);
+    top_ = max(0, t_.tile_height * tile_rows_.begin - t_.padding);
+    const Index bottom = min(t_.in.height, t_.tile_height * tile_rows_.end + 2 - t_.padding);
     return {maps, {top_ * t_.in.width, bottom * t_.in.width}};
   }
 
@@ -92,7 +94,7 @@ class ConvStep {
     for (Index i = 0; i < t_.planes; ++i) {
       const float* weights = conv_.weights.data + (block * t_.planes + i) * kBlock * o;
       gemm(tiles_, o, t_.in.block_width(block), {inputs_ + i * in_plane_, kBlock, 1}, {weights, o},
-           Ahead<Finish>{{outputs_ + i * out_plane_, o}, weights + kBlock * o});
+           Ahead<Finish>{{outputs_ + i * out_plane_, o}, {weights + kBlock * o}});
     }
   }
 
@@ -104,9 +106,10 @@ class ConvStep {
       const float *grad = outputs_ + i * out_plane_, *weights = conv_.weights.data + offset;
       float* inputs = inputs_ + i * in_plane_;
       gemm(width, o, tiles_, {inputs, 1, kBlock}, {grad, o},
-           Ahead<Add>{{dweights + offset, o}, weights});
+           Ahead<Add>{{dweights + offset, o}, {weights}});
+      const float* next_sums = dweights + offset + kBlock * o;
       gemm(tiles_, width, o, {grad, o, 1}, {weights, kBlock},
-           Ahead<Store>{{inputs, kBlock}, dweights + offset + kBlock * o});
+           Ahead<Store, 3>{{inputs, kBlock}, {next_sums, inputs + in_plane_, grad + out_plane_}});
     }
   }
 
@@ -116,31 +119,31 @@ class ConvStep {
     Index tile = (map - maps_.begin) * tile_rows_.size() * t_.tile_columns;
     for (Index row = tile_rows_.begin; row < tile_rows_.end; ++row)
       for (Index column = 0; column < t_.tile_columns; ++column)
-        visit(tile++, t_.tile * row, t_.tile * column);
+        visit(tile++, t_.tile_height * row, t_.tile_width * column);
   }
 
-  // Points at the square of positions from (y, x) in a map whose plane starts at row `top`.
-  template <int kSide>
+  // Points at the rectangle of positions from (y, x) in a map whose plane starts at row `top`.
+  template <int kRows, int kColumns>
   INLINE void locate(float** at, Plane plane, Index top, Index height, Index width, Index y,
                      Index x) const {
-    for (int i = 0; i < kSide; ++i, at += kSide) {
+    for (int i = 0; i < kRows; ++i, at += kColumns) {
       float* row = plane.data + ((y + i - top) * width + x) * plane.stride;
       const std::uint64_t columns = y + i >= 0 && y + i < height ? width : 0;
-      UNROLL for (int j = 0; j < kSide; ++j)
+      UNROLL for (int j = 0; j < kColumns; ++j)
         at[j] = std::uint64_t(x + j) < columns ? row + j * plane.stride : outside_;
     }
   }
 
-  // Calls visit(a vector of channels in each of the tile's inputs, the same in the first plane).
-  template <int kTile, class Visit>
+  // Calls visit(a line of channels in each of the tile's inputs, the same in the first plane).
+  template <class Down, class Across, class Visit>
   INLINE void for_inputs(Plane plane, Index map, Index block, Visit visit) const {
     const Index width = t_.in.block_width(block);
     for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
-      float* at[(kTile + 2) * (kTile + 2)];
-      locate<kTile + 2>(at, plane, top_, t_.in.height, t_.in.width, y - t_.padding,
-                        x - t_.padding);
-      for (Index j = 0; j < width; j += kLanes)
-        visit([&](int i) INLINED { return at[i] + j; }, inputs_ + tile * kBlock + j);
+      float* at[Down::kSide * Across::kSide];
+      locate<Down::kSide, Across::kSide>(at, plane, top_, t_.in.height, t_.in.width,
+                                         y - t_.padding, x - t_.padding);
+      for (Index line = 0; line < width; line += kLine)
+        visit([&](int i) INLINED { return at[i] + line; }, inputs_ + tile * kBlock + line);
     });
   }
 
@@ -149,88 +152,84 @@ class ConvStep {
     zero(outside_, kBlock);
     for (Index map = maps_.begin; map < maps_.end; ++map) {
       const Plane plane = source.read(map, block);
-      with_winograd(t_.planes, [&](auto f) { transform_map(f, plane, map, block); });
+      with_winograd(t_.planes, [&](auto... f) { transform_map(f..., plane, map, block); });
     }
   }
 
-  template <int kTile>
-  __attribute__((noinline)) void transform_map(Winograd<kTile>, Plane plane, Index map,
-                                               Index block) {
-    for_inputs<kTile>(plane, map, block, [plane, size = in_plane_](auto input, float* to) INLINED {
-      transform(
-          typename Winograd<kTile>::Input{},
-          [&](int i) INLINED {
-            if (i % (kTile + 2) >= 2) prefetch(input(i) + kTile * plane.stride);
-            return load(input(i));
-          },
-          [&](int, Vec v) INLINED {
-            prefetch(to + kBlock);
-            store(to, v), to += size;
-          });
+  template <class Down, class Across>
+  __attribute__((noinline)) void transform_map(Down, Across, Plane plane, Index map, Index block) {
+    const Index size = in_plane_, next = Across::kTile * plane.stride;
+    for_inputs<Down, Across>(plane, map, block, [=](auto input, float* to) INLINED {
+      transform<typename Down::Input, typename Across::Input>(
+          [=](int i, int j) INLINED { return prefetch(input(i) + next, j), load(input(i) + j); },
+          [=](int i, int j, Vec v)
+              INLINED { prefetch(to + i * size + kBlock, j), store(to + i * size + j, v); });
     });
   }
 
-  template <int kTile>
-  __attribute__((noinline)) void scatter_gradient(Winograd<kTile>, Plane plane, Index map,
+  template <class Down, class Across>
+  __attribute__((noinline)) void scatter_gradient(Down, Across, Plane plane, Index map,
                                                   Index block) {
-    for_inputs<kTile>(
-        plane, map, block, [size = in_plane_](auto input, const float* from) INLINED {
-          transform(
-              typename Winograd<kTile>::InputAdjoint{},
-              [&](int i)
-                  INLINED { return prefetch(from + i * size + kBlock), load(from + i * size); },
-              [&](int i, Vec v) INLINED { add_to(input(i), v); });
-        });
+    const Index size = in_plane_;
+    for_inputs<Down, Across>(plane, map, block, [=](auto input, const float* from) INLINED {
+      transform<typename Down::InputAdjoint, typename Across::InputAdjoint>(
+          [=](int i, int j)
+              INLINED { return prefetch(from + i * size + kBlock, j), load(from + i * size + j); },
+          [=](int i, int j, Vec v) INLINED { add_to(input(i) + j, v); });
+    });
   }
 
-  template <int kTile>
-  __attribute__((noinline)) void write_outputs(Winograd<kTile>, Index map, float* out) {
-    constexpr int kHalf = kTile / 2;
+  template <class Down, class Across>
+  __attribute__((noinline)) void write_outputs(Down, Across, Index map, float* out) {
+    constexpr int kRows = Down::kTile, kColumns = Across::kTile, kHalf = kColumns / 2;
     const Index o = t_.outputs, size = out_plane_, shrink = conv_.pool ? 2 : 1;
     const Index height = t_.out_height / shrink, width = t_.out_width / shrink;
     const Plane plane{out + map * height * width * o, o};
     const float slope = conv_.slope;
     for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
-      const float* from = outputs_ + tile * o;
-      float* at[kTile * kTile];
-      conv_.pool ? locate<kHalf>(at, plane, 0, height, width, y / 2, x / 2)
-                 : locate<kTile>(at, plane, 0, height, width, y, x);
-      for (Index j = 0; j < o; j += kLanes) {
-        Vec v[kTile * kTile];
-        transform(
-            typename Winograd<kTile>::Output{},
-            [&](int i) INLINED { return load(from + i * size + j); },
-            [&](int i, Vec sum) INLINED { v[i] = sum; });
-        const Vec bias = load(conv_.bias.data + j);
-        auto write = [&](int i, Vec sum)
-                         INLINED { store(at[i] + j, leaky_relu(sum + bias, slope)); };
-        if (conv_.pool) {
-          UNROLL for (int i = 0; i < kHalf * kHalf; ++i) {
-            const Vec* w = v + i / kHalf * 2 * kTile + i % kHalf * 2;
-            write(i, pool_max(pool_max(w[0], w[1]), pool_max(w[kTile], w[kTile + 1])));
+      float* at[kRows * kColumns];
+      conv_.pool ? locate<kRows / 2, kHalf>(at, plane, 0, height, width, y / 2, x / 2)
+                 : locate<kRows, kColumns>(at, plane, 0, height, width, y, x);
+      for (Index line = 0; line < o; line += kLine) {
+        const float* from = outputs_ + tile * o + line;
+        Vec sums[kLine / kLanes][kRows * kColumns];
+        transform<typename Down::Output, typename Across::Output>(
+            [=](int i, int j)
+                INLINED { return prefetch(from + i * size + o, j), load(from + i * size + j); },
+            [&](int i, int j, Vec sum) INLINED { sums[j / kLanes][i] = sum; });
+        for (int j = 0; j < kLine; j += kLanes) {
+          const Vec bias = load(conv_.bias.data + line + j), *v = sums[j / kLanes];
+          auto write = [&](int i, Vec sum)
+                           INLINED { store(at[i] + line + j, leaky_relu(sum + bias, slope)); };
+          if (conv_.pool) {
+            UNROLL for (int i = 0; i < kRows / 2 * kHalf; ++i) {
+              const Vec* w = v + i / kHalf * 2 * kColumns + i % kHalf * 2;
+              write(i, pool_max(pool_max(w[0], w[1]), pool_max(w[kColumns], w[kColumns + 1])));
+            }
+          } else {
+            UNROLL for (int i = 0; i < kRows * kColumns; ++i) write(i, v[i]);
           }
-        } else {
-          UNROLL for (int i = 0; i < kTile * kTile; ++i) write(i, v[i]);
         }
       }
     });
   }
 
-  template <int kTile>
-  __attribute__((noinline)) void transform_gradient(Winograd<kTile>, float* grad) {
+  template <class Down, class Across>
+  __attribute__((noinline)) void transform_gradient(Down, Across, float* grad) {
     const Index o = t_.outputs, size = out_plane_;
     zero(outside_, o);
     for (Index map = maps_.begin; map < maps_.end; ++map) {
       const Plane plane{grad + map * t_.out_height * t_.out_width * o, o};
       for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
-        float *at[kTile * kTile], *to = outputs_ + tile * o;
-        locate<kTile>(at, plane, 0, t_.out_height, t_.out_width, y, x);
-        for (Index j = 0; j < o; j += kLanes)
-          transform(
-              typename Winograd<kTile>::OutputAdjoint{},
-              [&](int i) INLINED { return prefetch(at[i] + j + kTile * o), load(at[i] + j); },
-              [&](int i, Vec v)
-                  INLINED { prefetch(to + i * size + j + o), store(to + i * size + j, v); });
+        float* at[Down::kTile * Across::kTile];
+        locate<Down::kTile, Across::kTile>(at, plane, 0, t_.out_height, t_.out_width, y, x);
+        for (Index line = 0; line < o; line += kLine)
+          transform<typename Down::OutputAdjoint, typename Across::OutputAdjoint>(
+              [&](int i, int j) INLINED {
+                return prefetch(at[i] + line + Across::kTile * o, j), load(at[i] + line + j);
+              },
+              [=, to = outputs_ + tile * o + line](int i, int j, Vec v)
+                  INLINED { prefetch(to + i * size + o, j), store(to + i * size + j, v); });
       });
     }
   }

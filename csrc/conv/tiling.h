@@ -1,7 +1,7 @@
 // How a Winograd conv is cut into steps that stay in cache.
 #pragma once
 
-#include "core/tasks.h"
+#include "conv/winograd.h"
 
 namespace toan {
 namespace {
@@ -26,21 +26,24 @@ struct Maps {
 // A step has at most about `budget` tiles: several small maps, or a band of a large one.
 struct Tiling {
   Maps in;
-  Index planes, tile, padding, outputs, out_height, out_width, tile_rows, tile_columns, bands;
+  Index planes, padding, outputs, out_height, out_width;
+  Index tile_height = 0, tile_width = 0, tile_rows, tile_columns, bands;
   Index together;  // maps that share work, and so stay in one step if they fit
   Index maps;      // the most in a step
 
   Tiling(Maps in, const Conv& conv, Index outputs, Index budget, Index together)
       : in(in),
         planes(conv.weights.shape[1]),
-        tile(planes == 36 ? 4 : 6),
         padding(conv.padding),
         outputs(outputs),
         together(together) {
     const Index multiple = conv.pool ? 2 : 1;  // the pool drops an odd last row and column
     out_height = (in.height + 2 * padding - 2) / multiple * multiple;
     out_width = (in.width + 2 * padding - 2) / multiple * multiple;
-    tile_rows = ceil_div(out_height, tile), tile_columns = ceil_div(out_width, tile);
+    with_winograd(planes, [&](auto down, auto across) {
+      tile_height = down.kTile, tile_width = across.kTile;
+    });
+    tile_rows = ceil_div(out_height, tile_height), tile_columns = ceil_div(out_width, tile_width);
     bands = ceil_div(tile_rows, max(1, budget / tile_columns));
     maps = min(in.count, max(1, budget / (tile_rows * tile_columns)));
     if (maps < together) this->together = 1;
@@ -48,7 +51,7 @@ struct Tiling {
   }
 
   Index band_rows() const { return ceil_div(tile_rows, bands); }
-  Index most_positions() const { return min(in.height, tile * band_rows() + 2) * in.width; }
+  Index most_positions() const { return min(in.height, tile_height * band_rows() + 2) * in.width; }
   Index weights_size() const { return in.blocks() * planes * kBlock * outputs; }
 
   // Floats between the planes [tiles, width]; the odd cache line spreads them over the cache's

@@ -1,5 +1,5 @@
-// The transforms of Winograd's F(m×m, 3×3): Y = Aᵀ[(G w Gᵀ) ⊙ (Bᵀ x B)]A makes an m×m tile of
-// outputs from (m + 2)² inputs with (m + 2)² multiplications in place of 9m². The backward pass
+// The transforms of Winograd's F(m, 3): Aᵀ[(G w) ⊙ (Bᵀ x)] makes m outputs from m + 2 inputs with
+// m + 2 multiplications in place of 3m. A tile applies one m down and one across. The backward pass
 // applies the adjoint of each transform.
 //
 // The interpolation points are 0, m/2 pairs ±p, and ∞, in that order. A pair's two rows share
@@ -19,8 +19,8 @@ struct Coefficients {
   float weight[kPairs] = {};  // 1 / the product of p's differences from the other points
 
   constexpr Coefficients() {
-    // Exact in binary. For m = 4 they round less than the textbook's 1 and 2.
-    constexpr double kPoints[2][3] = {{0.625, 1.5}, {0.5, 1, 2}};
+    // Exact in binary, and within 1% of the eighths that magnify rounding least.
+    constexpr double kPoints[3][4] = {{0.625, 1.5}, {0.5, 1, 2}, {0.375, 0.875, 1.25, 2.5}};
     const double* p = kPoints[kPairs - 2];
     for (int without = -1; without < kPairs; ++without) {
       double product[kPairs + 1] = {1}, distances = 1;
@@ -39,9 +39,9 @@ struct Coefficients {
   }
 };
 
-template <int kTile>
+template <int kSize>
 struct Winograd {
-  static constexpr int kSide = kTile + 2, kLast = kSide - 1, kPairs = kTile / 2;
+  static constexpr int kTile = kSize, kSide = kTile + 2, kLast = kSide - 1, kPairs = kTile / 2;
   static constexpr Coefficients<kPairs> c{};
 
   static INLINE void butterfly(Vec even, Vec odd, Vec* pair) {
@@ -125,60 +125,42 @@ struct Winograd {
   };
 };
 
-// Calls visit(Winograd<m>{}) for the m whose transformed tile has this many values, 36 or 64.
+// Calls visit(down, across) with the Winograd of each side of the tile that has this many planes.
 template <class Visit>
 INLINE void with_winograd(Index planes, Visit visit) {
-  planes == 36 ? visit(Winograd<4>{}) : visit(Winograd<6>{});
+  if (planes == 36) visit(Winograd<4>{}, Winograd<4>{});
+  if (planes == 60) visit(Winograd<4>{}, Winograd<8>{});
+  if (planes == 64) visit(Winograd<6>{}, Winograd<6>{});
 }
 
-// Transforms the columns, then the rows, of the square read(i), and calls write(i, vector); both
-// count row by row.
+// Calls write(i, j, vector) on the transform of the vectors read(i, j), for one line of channels.
 template <class Transform, class Read, class Write>
-INLINE void transform(Transform, Read read, Write write) {
-  constexpr int kIn = Transform::kIn, kOut = Transform::kOut;
-  Vec half[kOut][kIn], in[kIn], out[kOut];
-  UNROLL for (int x = 0; x < kIn; ++x) {
-    UNROLL for (int y = 0; y < kIn; ++y) in[y] = read(y * kIn + x);
+INLINE void transform_side(Read read, Write write) {
+  UNROLL for (int j = 0; j < kLine; j += kLanes) {
+    Vec in[Transform::kIn], out[Transform::kOut];
+    UNROLL for (int i = 0; i < Transform::kIn; ++i) in[i] = read(i, j);
     Transform::apply(in, out);
-    UNROLL for (int y = 0; y < kOut; ++y) half[y][x] = out[y];
-  }
-  UNROLL for (int y = 0; y < kOut; ++y) {
-    Transform::apply(half[y], out);
-    UNROLL for (int x = 0; x < kOut; ++x) write(y * kOut + x, out[x]);
+    UNROLL for (int i = 0; i < Transform::kOut; ++i) write(i, j, out[i]);
   }
 }
 
-template <class Transform>
-void transform_planes(Transform transformation, const float* from, float* to, Index n) {
-  for (Index j = 0; j < n; j += kLanes)
-    transform(
-        transformation, [=](int i) INLINED { return load(from + i * n + j); },
-        [=](int i, Vec x) INLINED { store(to + i * n + j, x); });
-}
+// With 16 registers, a whole tile unrolled is too long for the cache of decoded instructions.
+#ifdef __AVX512F__
+#define UNROLL_TILE UNROLL
+#else
+#define UNROLL_TILE _Pragma("GCC unroll 1")
+#endif
 
-// [blocks, 9, n] → [blocks, planes, n].
-void winograd_weights(Floats taps, Floats out, int threads) {
-  const Index planes = out.shape[1], n = taps.shape[2];
-  parallel(taps.shape[0], threads, [=](Index block, int) {
-    with_winograd(planes, [=](auto f) {
-      transform_planes(typename decltype(f)::Weight{}, taps.data + block * 9 * n,
-                       out.data + block * planes * n, n);
-    });
-  });
-}
-
-// [parts, blocks, planes, n] → [blocks, 9, n]. The first part is overwritten with the sum of all.
-void winograd_weights_backward(Floats parts, Floats dtaps, int threads) {
-  const Index blocks = parts.shape[1], planes = parts.shape[2], n = parts.shape[3];
-  parallel(blocks, threads, [=](Index block, int) {
-    float* sum = parts.data + block * planes * n;
-    for (Index part = 1; part < parts.shape[0]; ++part)
-      for (Index j = 0; j < planes * n; j += kLanes)
-        add_to(sum + j, load(sum + part * blocks * planes * n + j));
-    with_winograd(planes, [=](auto f) {
-      transform_planes(typename decltype(f)::WeightAdjoint{}, sum, dtaps.data + block * 9 * n, n);
-    });
-  });
+// The same for the columns and then the rows of a tile, where i counts row by row.
+template <class Down, class Across, class Read, class Write>
+INLINE void transform(Read read, Write write) {
+  Vec half[Down::kOut][Across::kIn][kLine / kLanes];
+  UNROLL_TILE for (int x = 0; x < Across::kIn; ++x)
+    transform_side<Down>([&](int y, int j) INLINED { return read(y * Across::kIn + x, j); },
+                         [&](int y, int j, Vec v) INLINED { half[y][x][j / kLanes] = v; });
+  UNROLL_TILE for (int y = 0; y < Down::kOut; ++y)
+    transform_side<Across>([&](int x, int j) INLINED { return half[y][x][j / kLanes]; },
+                           [&](int x, int j, Vec v) INLINED { write(y * Across::kOut + x, j, v); });
 }
 
 }  // namespace

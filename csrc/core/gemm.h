@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/element.h"
+#include "core/tasks.h"
 
 namespace toan {
 namespace {
@@ -34,34 +35,44 @@ INLINE void gemm_tile(Index i, Index j, Index depth, Left a, Right b, Finish fin
     }
     left += a.step, right += b.step;
   } while (--depth);
+  asm("" : "+r"(i), "+r"(j));  // or each address in `finish` becomes a counter on the stack
+  j &= -kTileColumns;          // changes nothing, but tells `finish` which vectors start lines
   UNROLL for (int r = 0; r < kRows; ++r)
     UNROLL for (int v = 0; v < kVectors; ++v) finish(i + r, j + v * kLanes, sums[r][v]);
 }
 
+// Takes kRows rows across the columns, which are one tile or several whole ones.
+template <int kRows, int kVectors, class Finish>
+INLINE void gemm_band(Index i, Range columns, Index depth, Left a, Right b, Finish finish) {
+  constexpr bool kSeveral = kVectors == kTileVectors && kTileColumns < kBlock;
+  Index j = columns.begin;
+  do gemm_tile<kRows, kVectors>(i, j, depth, a, b, finish);
+  while (kSeveral && (j += kTileColumns) < columns.end);
+}
+
 template <int kVectors, class Finish>
-__attribute__((noinline)) void gemm_panel(Index rows, Index j, Index depth, Left a, Right b,
+__attribute__((noinline)) void gemm_panel(Index rows, Range columns, Index depth, Left a, Right b,
                                           Finish finish) {
   constexpr int kRows =
       kVectors == 1 ? 8 : kTileRows;  // hiding the FMA's latency takes 8 accumulators
   Index i = 0;
-  for (; i + kRows <= rows; i += kRows) gemm_tile<kRows, kVectors>(i, j, depth, a, b, finish);
-  if (i + 4 <= rows) gemm_tile<4, kVectors>(i, j, depth, a, b, finish), i += 4;
-  if (i + 2 <= rows) gemm_tile<2, kVectors>(i, j, depth, a, b, finish), i += 2;
-  if (i < rows) gemm_tile<1, kVectors>(i, j, depth, a, b, finish);
+  for (; i + kRows <= rows; i += kRows) gemm_band<kRows, kVectors>(i, columns, depth, a, b, finish);
+  if (i + 4 <= rows) gemm_band<4, kVectors>(i, columns, depth, a, b, finish), i += 4;
+  if (i + 2 <= rows) gemm_band<2, kVectors>(i, columns, depth, a, b, finish), i += 2;
+  if (i < rows) gemm_band<1, kVectors>(i, columns, depth, a, b, finish);
 }
 
 // Calls finish(i, j, vector) for each vector of the product [rows, depth] × [depth, columns].
 // `columns` is a multiple of kLanes, and `depth` is a positive number of words.
 template <class Finish>
 void gemm(Index rows, Index columns, Index depth, Left a, Right b, Finish finish) {
-  for (Index j = 0; j < columns; j += kTileVectors * kLanes) {
-    const Index vectors = min(kTileVectors, (columns - j) / kLanes);
-    if (vectors == 1) gemm_panel<1>(rows, j, depth, a, b, finish);
-    if (vectors == 2) gemm_panel<2>(rows, j, depth, a, b, finish);
-    if constexpr (kTileVectors == 4) {
-      if (vectors == 3) gemm_panel<3>(rows, j, depth, a, b, finish);
-      if (vectors == 4) gemm_panel<4>(rows, j, depth, a, b, finish);
-    }
+  const Index whole = columns / kTileColumns * kTileColumns, vectors = (columns - whole) / kLanes;
+  for (Index j = 0; j < whole; j += kBlock)
+    gemm_panel<kTileVectors>(rows, {j, min(whole, j + kBlock)}, depth, a, b, finish);
+  if (vectors == 1) gemm_panel<1>(rows, {whole, columns}, depth, a, b, finish);
+  if constexpr (kTileVectors == 4) {
+    if (vectors == 2) gemm_panel<2>(rows, {whole, columns}, depth, a, b, finish);
+    if (vectors == 3) gemm_panel<3>(rows, {whole, columns}, depth, a, b, finish);
   }
 }
 
@@ -80,7 +91,7 @@ struct Add {
 // An Add to sums that may have left the cache.
 struct AddAhead : Add {
   INLINE void operator()(Index i, Index j, Vec x) const {
-    prefetch(out + (i + 2 * kTileRows) * row + j);
+    prefetch_for_tile(out + (i + 2 * kTileRows) * row + j);
     Add::operator()(i, j, x);
   }
 };
@@ -90,10 +101,6 @@ inline void add_rows(float* out, Index rows, Index columns, Right b) {
   const float one = 1;
   gemm(1, columns, rows, {&one, 0, 0}, b, Add{out, 0});
 }
-
-// A long depth is cut into slices that keep the right operand in the L1 cache.
-constexpr Index kSlice = 128;
-constexpr Index slice_of(Index depth) { return ceil_div(depth, ceil_div(depth, kSlice)); }
 
 }  // namespace
 }  // namespace toan

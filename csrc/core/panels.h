@@ -1,9 +1,8 @@
-// Products of wide matrices. Their right operands and sums are cut into panels of kBlock columns,
+// Products of wide matrices. Their right operands and sums are cut into panels of kPanel columns,
 // each contiguous: rows of 512 or 640 channels would all fall into a few sets of the L1 cache.
 #pragma once
 
 #include "core/gemm.h"
-#include "core/tasks.h"
 
 #ifdef TOAN_AMX
 #include "core/amx.h"
@@ -19,17 +18,19 @@ constexpr bool kAmx = false;
 struct TileShapes {};
 #endif
 
+constexpr Index kPanel = max(kLine, kTileColumns);  // so that a register tile reads memory in order
+
 struct Panels {
   float* data;
-  Index panel, row = kBlock;  // floats from one to the next
+  Index panel, row = kPanel;  // floats from one to the next
 
   INLINE float* at(Index i, Index j) const {
-    return data + std::uint64_t(j) / kBlock * panel + i * row + std::uint64_t(j) % kBlock;
+    return data + std::uint64_t(j) / kPanel * panel + i * row + std::uint64_t(j) % kPanel;
   }
 
   static Panels take(Arena& arena, Index rows, Index columns) {
-    const Index panel = (rows + 1) * kBlock;  // the odd row spreads panels over the cache's sets
-    return {arena.take(ceil_div(columns, kBlock) * panel), panel};
+    const Index panel = (rows + 1) * kPanel;  // the odd row spreads panels over the cache's sets
+    return {arena.take(ceil_div(columns, kPanel) * panel), panel};
   }
 };
 
@@ -59,21 +60,29 @@ void pack_transposed(Panels to, Index rows, Index columns, Row row, std::uint32_
       transpose(square);
       float* first = to.at(j, i);
       UNROLL for (int k = 0; k < kLanes; ++k)
-          store(first + k * kBlock, Vec(Bits(square[k]) ^ flip));
+          store(first + k * kPanel, Vec(Bits(square[k]) ^ flip));
     }
   }
 }
 
+// A long depth is cut into slices that keep the right operand in the L1 cache. A left operand that
+// is read down its columns needs a line there for each step too.
+constexpr Index kSlice = 128;
+inline Index slice_of(Index depth, Left a) {
+  const Index most = a.step == 1 ? kSlice * kBlock / kPanel : kSlice;
+  return ceil_div(depth, ceil_div(depth, most));
+}
+
 // Sets `sums` to the product [rows, depth] × [depth, columns], or adds it to them.
 void multiply(Index rows, Index columns, Index depth, Left a, Panels b, Panels sums, bool add) {
-  for (Index j = 0; j < columns; j += kBlock) {
-    const Index width = min(kBlock, columns - j);
+  for (Index j = 0; j < columns; j += kPanel) {
+    const Index width = min(kPanel, columns - j);
     const Store to{sums.at(0, j), sums.row};
 #ifdef TOAN_AMX
     add ? gemm_tiles(rows, width, depth, a, {b.at(0, j), b.row}, Add{to.out, to.row})
         : gemm_tiles(rows, width, depth, a, {b.at(0, j), b.row}, to);
 #else
-    for (Index k = 0, slice = slice_of(depth); k < depth; k += slice) {
+    for (Index k = 0, slice = slice_of(depth, a); k < depth; k += slice) {
       const Left left{a.data + k * a.step, a.row, a.step};
       const Right right{b.at(k, j), b.row};
       add || k ? gemm(rows, width, min(slice, depth - k), left, right, AddAhead{{to.out, to.row}})
@@ -87,19 +96,27 @@ void multiply(Index rows, Index columns, Index depth, Left a, Panels b, Panels s
 template <class Finish>
 void multiply(Index rows, Index columns, Index depth, Left a, Panels b, Panels sums, bool add,
               Finish finish) {
-  for (Index first = 0; first < columns; first += kBlock) {
-    const Index width = min(kBlock, columns - first);
-    if constexpr (!kAmx)
-      if (!add && depth <= 2 * kSlice) {
-        gemm(rows, width, depth, a, {b.at(0, first), b.row},
-             [=](Index i, Index j, Vec x) INLINED { finish(i, first + j, x); });
-        continue;
-      }
+  for (Index first = 0; first < columns; first += kPanel) {
+    const Index width = min(kPanel, columns - first);
     const Panels panel{sums.at(0, add ? first : 0), 0, sums.row};
-    multiply(rows, width, depth, a, {b.at(0, first), 0, b.row}, panel, add);
-    for (Index i = 0; i < rows; ++i)
-      for (Index j = 0; j < width; j += kLanes)
-        finish(i, first + j, load(panel.data + i * panel.row + j));
+    // The last slice is finished from the registers. AMX's tiles have to pass through memory.
+    const bool whole = !add && depth <= 2 * kSlice;
+    const Index before = kAmx ? depth : whole ? 0 : depth - slice_of(depth, a);
+    if (before) multiply(rows, width, before, a, {b.at(0, first), 0, b.row}, panel, add);
+    const Left left{a.data + before * a.step, a.row, a.step};
+    const Right right{b.at(before, first), b.row};
+    if constexpr (kAmx) {
+      for (Index i = 0; i < rows; ++i)
+        for (Index j = 0; j < width; j += kLanes)
+          finish(i, first + j, load(panel.data + i * panel.row + j));
+    } else if (whole) {
+      gemm(rows, width, depth, left, right,
+           [=](Index i, Index j, Vec x) INLINED { finish(i, first + j, x); });
+    } else {
+      gemm(rows, width, depth - before, left, right, [=](Index i, Index j, Vec x) INLINED {
+        finish(i, first + j, x + load(panel.data + i * panel.row + j));
+      });
+    }
   }
 }
 

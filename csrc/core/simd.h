@@ -28,6 +28,8 @@ constexpr Index kLanes = 4, kTileVectors = 4;
 #else
 constexpr Index kLanes = 4, kTileVectors = 2;
 #endif
+constexpr Index kTileColumns = kTileVectors * kLanes;
+constexpr Index kLine = 16;   // floats in a cache line; channels are padded to whole lines
 constexpr Index kBlock = 64;  // columns at a time; one register tile wide with AVX-512
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
@@ -39,6 +41,15 @@ INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec
 INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
 INLINE void prefetch(const void* soon) { __builtin_prefetch(soon); }
+constexpr bool starts_line(Index j) { return kLanes == kLine || (j & (kLine - 1)) == 0; }
+// For a loop over vectors, which fetches each line once.
+INLINE void prefetch(const float* soon, Index j) {
+  if (starts_line(j)) prefetch(soon + j);
+}
+// For what a product's next tile will write. Narrower vectors have no loads to spare for that.
+INLINE void prefetch_for_tile(const void* soon) {
+  if (kLanes == kLine) prefetch(soon);
+}
 INLINE Vec splat(float x) { return x - Vec{}; }
 
 // The lanes of one half of a and of b, in turn.
@@ -51,6 +62,23 @@ INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #endif
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// No one instruction zips across the halves of a vector, so these are swapped first.
+INLINE void transpose(Vec (&square)[kLanes]) {
+  Vec x[kLanes], y[kLanes];
+  UNROLL for (int i = 0; i < 4; ++i) {
+    x[i] = _mm256_permute2f128_ps(square[i], square[i + 4], 0x20);
+    x[i + 4] = _mm256_permute2f128_ps(square[i], square[i + 4], 0x31);
+  }
+  auto zip_quarters = [](const Vec* from, Vec* to) INLINED {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const Vec a = from[i + i / 2 * 2], b = from[i + i / 2 * 2 + 2];
+      to[2 * i] = _mm256_unpacklo_ps(a, b), to[2 * i + 1] = _mm256_unpackhi_ps(a, b);
+    }
+  };
+  zip_quarters(x, y), zip_quarters(y, square);
+}
+#else
 INLINE void transpose(Vec (&square)[kLanes]) {
   constexpr std::make_integer_sequence<int, kLanes> lanes;
   UNROLL for (int round = 1; round < kLanes; round *= 2) {
@@ -62,6 +90,7 @@ INLINE void transpose(Vec (&square)[kLanes]) {
     UNROLL for (int i = 0; i < kLanes; ++i) square[i] = zipped[i];
   }
 }
+#endif
 
 INLINE float sum_of_lanes(Vec x) {
   constexpr std::make_integer_sequence<int, kLanes> lanes;
@@ -86,9 +115,9 @@ INLINE Vec relu(Vec x) { return max(Vec{}, x); }
 INLINE Vec leaky_relu(Vec x, float slope) { return x > 0 ? x : x * slope; }
 INLINE Vec pool_max(Vec a, Vec b) { return a != a ? a : max(a, b); }
 
-// 2^x for x <= 0, to a relative error of 2e-7, or 1e-4 for results that become bfloat16. Flushing
-// early keeps later products from turning subnormal, which is slow on many CPUs.
-INLINE Vec exp2(Vec x) {
+// 2^(x · scale) for x <= 0 < scale, to a relative error of 2e-7, or 1e-4 for results that become
+// bfloat16. Flushing early keeps later products from turning subnormal, which is slow on many CPUs.
+INLINE Vec exp2(Vec x, float scale) {
   constexpr float kFlushBelow = -100;
 #ifdef TOAN_BFLOAT16
   constexpr float kMinimax[] = {0.0550089f, 0.242211f, 0.693283f, 1};
@@ -97,20 +126,24 @@ INLINE Vec exp2(Vec x) {
                                 0.240222421f,   0.693146978f,   1};
 #endif
 #ifdef __AVX512F__
+  constexpr float kGain = 1;
+  x *= scale;
   const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
 #else
-  constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in the low bits
-  const Vec biased = x + kRounder;
-  const Vec fraction = x - (biased - kRounder);
+  // The low bits of `biased` are an exponent field that is 0 at the flush: 27 less than IEEE's.
+  constexpr float kRounder = 0x1.8p23f - kFlushBelow, kGain = 0x1p27f;
+  x = max(splat(kFlushBelow / scale), x);
+  const Vec biased = x * scale + kRounder;
+  const Vec fraction = x * scale - (biased - kRounder);
 #endif
-  Vec power = splat(kMinimax[0]);
+  Vec power = splat(kMinimax[0] * kGain);
   UNROLL for (unsigned i = 1; i < sizeof kMinimax / sizeof(float); ++i)
-    power = power * fraction + kMinimax[i];
+    power = power * fraction + kMinimax[i] * kGain;
 #ifdef __AVX512F__
   const __mmask16 kept = _mm512_cmp_ps_mask(x, splat(kFlushBelow), _CMP_NLT_UQ);
   return _mm512_maskz_scalef_ps(kept, power, x - fraction);
 #else
-  return x < kFlushBelow ? Vec{} : power * Vec(Mask(biased) << 23);
+  return power * Vec(Bits(biased) << 23);
 #endif
 }
 
@@ -130,6 +163,10 @@ INLINE Vec load_first(const float* from, Index count) {
 INLINE void store_first(float* to, Vec x, Index count) {
   if (count == kLanes) return store(to, x);
   for (Index i = 0; i < count; ++i) to[i] = x[i];
+}
+
+INLINE void copy(float* to, const float* from, Index count) {
+  __builtin_memcpy(to, from, count * sizeof(float));
 }
 
 template <class T>

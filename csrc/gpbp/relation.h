@@ -47,7 +47,8 @@ class Relation {
     // In Z itself, the next block of the same rows is written soon, and is in the same pages.
     const Index ahead = stride > kBlock ? kBlock : kTileRows * stride;
     project(kU, prototype(map), rows, block, [=](Index i, Index j, Vec x) INLINED {
-      prefetch(other + (i + kTileRows) * kBlock + j), prefetch(z + i * stride + j + ahead);
+      prefetch_for_tile(other + (i + kTileRows) * kBlock + j);
+      prefetch_for_tile(z + i * stride + j + ahead);
       store(z + i * stride + j, x * load(other + i * kBlock + j));
     });
   }
@@ -163,17 +164,19 @@ class RelationBackward : public Relation {
       const float *v = other + first * kBlock, *grads = dz.data + first * dz.stride;
       project(kU, prototype(map) + at, count, block, [=](Index i, Index j, Vec u) INLINED {
         const Index here = i * kBlock + j, ahead = here + kTileRows * kBlock;
-        prefetch(grads + (i + kTileRows) * dz.stride + j), prefetch(v + ahead),
-            prefetch(dv + ahead);
-        const Vec grad = load(grads + i * dz.stride + j), b = load(v + here);
-        store(du + here, u <= 0 ? Vec{} : grad * b);
-        add_to(dv + here, b <= 0 ? Vec{} : grad * u);
+        prefetch_for_tile(grads + (i + kTileRows) * dz.stride + j);
+        prefetch_for_tile(v + ahead), prefetch_for_tile(dv + ahead);
+        const Vec grad = load(grads + i * dz.stride + j);
+        store(du + here, u <= 0 ? Vec{} : grad * load(v + here));
+        add_to(dv + here, grad * u);
       });
       project_backward(kU, prototype(map) + at, count, block, du,
                        to_.prototypes.data + offset(map) + at);
-      if (closes_query)
-        project_backward(kV, query(map) + at, count, block, dv,
-                         to_.query.data + offset(map / ways_) + at);
+      if (!closes_query) continue;
+      for (Index i = 0; i < count * kBlock; i += kLanes)
+        store(dv + i, load(v + i) <= 0 ? Vec{} : load(dv + i));
+      project_backward(kV, query(map) + at, count, block, dv,
+                       to_.query.data + offset(map / ways_) + at);
     }
   }
 

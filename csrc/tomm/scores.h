@@ -49,15 +49,21 @@ struct Strip {
 // Products read float32 scores in place. For bfloat16, each strip is rounded once it is final.
 class Scores {
  public:
-  Scores(Index keys, Index lanes, Arena& arena)
+  // For chunks of up to `keys`. The float32 scores have room for `held` keys of several chunks.
+  Scores(Index keys, Index held, Index lanes, Arena& arena)
       : step_(lanes + 16),  // the odd cache line spreads a strip over the cache's sets
         key_words_(words(keys) | 16),
         lane_words_(words(lanes) | 16),
-        data_(arena.take(keys * step_)),
+        data_(arena.take(held * step_)),
         by_query_(arena.take(kRounds * lanes * key_words_)),
         by_key_(arena.take(kRounds * keys * lane_words_)) {}
 
-  Panels sums() const { return {data_, kBlock, step_}; }
+  Scores from(Index key) const {
+    Scores later = *this;
+    return later.data_ += key * step_, later;
+  }
+
+  Panels sums() const { return {data_, kPanel, step_}; }
   Strip strip(Index lane, Index keys) const { return {data_ + lane, step_, keys}; }
 
   // As left operands: [query position, key] and [key, query position].
@@ -94,7 +100,7 @@ class Scores {
  private:
   static constexpr bool kRounds = kPerWord > 1;
   const Index step_, key_words_, lane_words_;
-  float *const data_, *const by_query_, *const by_key_;
+  float *data_, *const by_query_, *const by_key_;
 };
 
 // Dropout's hash, the same on every back end, of one uint32 or of a vector of them.

@@ -11,7 +11,9 @@ constexpr Index kChunkKeys = 256;  // shots are taken together up to this, for d
 // Consecutive shots of one class, whose scores a tile holds at once.
 struct Chunk {
   Index support;  // the first one, counted over all of B
+  Index slot;     // the same, counted over the supports that are packed
   Index keys;
+  Index before;   // keys in the class's earlier chunks, each padded
   Index segment;  // keys under one softmax: a shot's, or with `joint` all
   float weight;   // of a segment's aligned map in the prototype
   bool first, last;
@@ -19,13 +21,16 @@ struct Chunk {
 
 enum Pass { kForward, kBackward };
 
-// Cuts the supports, and gives each chunk its place in a packed copy.
+// Cuts the supports of some classes, and gives each chunk its place in a packed copy.
 struct Chunks {
   const Attention<Element> in;
+  const Range classes;
   const Index batches, ways, per_batch, positions, d, c;
+  const Range held{in.offsets.data[classes.begin], in.offsets.data[classes.end]};  // in each batch
 
-  explicit Chunks(const Attention<Element>& in)
+  Chunks(const Attention<Element>& in, Range classes)
       : in(in),
+        classes(classes),
         batches(in.key.shape[0]),
         ways(in.offsets.shape[0] - 1),
         per_batch(in.key.shape[1]),
@@ -37,23 +42,28 @@ struct Chunks {
   void for_chunks(Index batch, Index way, Visit visit) const {
     const Index first = in.offsets.data[way], shots = in.offsets.data[way + 1] - first;
     const Index count = ceil_div(shots, max(1, in.joint ? shots : kChunkKeys / positions));
-    for (Index i = 0; i < count; ++i) {
+    for (Index i = 0, before = 0; i < count; ++i) {
       const Range part = part_of(shots, count, i);
-      const Index keys = part.size() * positions;
-      visit(Chunk{batch * per_batch + first + part.begin, keys, in.joint ? keys : positions,
-                  in.joint ? 1 : 1.f / shots, i == 0, i + 1 == count});
+      const Index keys = part.size() * positions, support = first + part.begin;
+      visit(Chunk{batch * per_batch + support, batch * held.size() + support - held.begin, keys,
+                  before, in.joint ? keys : positions, in.joint ? 1 : 1.f / shots, i == 0,
+                  i + 1 == count});
+      before += round_up(keys, kPad);
     }
   }
 
   template <class Visit>
   void for_all_chunks(int threads, Visit visit) const {
-    parallel(batches * ways, threads, [&](Index i, int) { for_chunks(i / ways, i % ways, visit); });
+    const Index count = classes.size();
+    parallel(batches * count, threads,
+             [&](Index i, int) { for_chunks(i / count, classes.begin + i % count, visit); });
   }
 
-  Index most_keys() const {
+  // The most padded keys in a chunk, or in a class.
+  Index most_keys(bool in_class) const {
     Index most = 0;
-    for (Index way = 0; way < ways; ++way)
-      for_chunks(0, way, [&](Chunk chunk) { most = max(most, chunk.keys); });
+    for (Index way = classes.begin; way < classes.end; ++way)
+      for_chunks(0, way, [&](Chunk x) { most = max(most, in_class * x.before + x.keys); });
     return round_up(most, kPad);
   }
 
@@ -67,12 +77,16 @@ struct Chunks {
 
   // The floats of a copy of this many supports, with `per_float` keys in each.
   Index size(Index supports, Index width, Index per_float) const {
-    return supports * round_up(positions, kPad) / per_float * round_up(width, kBlock);
+    return supports * round_up(positions, kPad) / per_float * round_up(width, kPanel);
+  }
+
+  Index size(Index width, Index per_float) const {
+    return size(batches * held.size(), width, per_float);
   }
 
   Panels panels(float* copy, Chunk chunk, Index width, Index per_float) const {
-    return {copy + size(chunk.support, width, per_float),
-            round_up(chunk.keys, kPad) / per_float * kBlock};
+    return {copy + size(chunk.slot, width, per_float),
+            round_up(chunk.keys, kPad) / per_float * kPanel};
   }
 };
 
@@ -85,8 +99,8 @@ class Operand {
         width_(array.shape[3]),
         copy_(kAmx && left),  // tiles read rows past a chunk's end
         pack_(right),
-        rows_(copy_ * chunks.size(chunks.batches * chunks.per_batch, width_, kPerWord)),
-        panels_(pack_ * chunks.size(chunks.batches * chunks.per_batch, width_, kPerWord)) {}
+        rows_(copy_ * chunks.size(width_, kPerWord)),
+        panels_(pack_ * chunks.size(width_, kPerWord)) {}
 
   // A masked row is packed as zeros, so that whatever it holds takes no part.
   void prepare(Chunk chunk) const {
@@ -113,17 +127,19 @@ class Operand {
   const Buffer rows_, panels_;
 
   float* copied(Chunk chunk) const {
-    return rows_.data + chunks_.size(chunk.support, width_, kPerWord);
+    return rows_.data + chunks_.size(chunk.slot, width_, kPerWord);
   }
 };
 
+inline Range all_classes(const Attention<Element>& in) { return {0, in.offsets.shape[0] - 1}; }
+
 struct Supports : Chunks {
   const Operand keys, values;
-  const Index longest = most_keys();
+  const Index longest = most_keys(false);
 
   // A backward pass that `aligns` runs the forward pass too.
-  Supports(const Attention<Element>& in, Pass pass, int threads, bool aligns = false)
-      : Chunks(in),
+  Supports(const Attention<Element>& in, Range classes, Pass pass, int threads, bool aligns = false)
+      : Chunks(in, classes),
         keys(*this, in.key, true, pass == kBackward),
         values(*this, in.value, pass == kBackward, pass == kForward || aligns) {
     for_all_chunks(threads, [&](Chunk chunk) { keys.prepare(chunk), values.prepare(chunk); });
@@ -138,7 +154,7 @@ class PartialSums {
         gradient_(gradient),
         width_(gradient.shape[3]),
         parts_(parts),
-        part_size_(chunks.size(chunks.batches * chunks.per_batch, width_, 1)),
+        part_size_(chunks.size(width_, 1)),
         sums_(parts * part_size_) {}
 
   Panels of(Index part, Chunk chunk) const {

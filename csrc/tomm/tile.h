@@ -9,8 +9,10 @@ namespace toan {
 namespace {
 
 constexpr Index kClassGroup = 8;  // classes that share one packing of their queries
+constexpr Index kMostScores = 1 << 19;  // that a tile holds, unless a single chunk has more
 
-// Each softmax's maximum and 1 / sum, [B, S, 2, P·n], at its first shot. `data` may be null.
+// Each softmax's maximum and 1 / sum, [B, S, 2, P·n], at its first shot; or with `keep` all
+// weights, [B, S, m, P·n]. `data` may be null.
 struct Statistics {
   float* data;
   bool known;  // to be read, not written
@@ -23,8 +25,8 @@ class Tile {
   Range rows{};         // counted over all of B and P
   Index* const places;  // of each row in [B, P, C, n], for the first class
 
-  // `capacity` is a multiple of kBlock.
-  Tile(const Supports& supports, Index capacity, Arena& arena)
+  // `capacity` is a multiple of kBlock. A tile that `holds` a class keeps all its chunks' weights.
+  Tile(const Supports& supports, Index capacity, Arena& arena, bool holds = false)
       : supports(supports),
         d(supports.d),
         c(supports.c),
@@ -36,7 +38,9 @@ class Tile {
         to_base2_(__builtin_fmaxf(__builtin_fabsf(in_.scale) * 1.44269504f, 0x1p-100f)),
         transposed_queries_(Panels::take(arena, words(d), capacity)),
         prototype_(Panels::take(arena, capacity, c)),
-        weights_(supports.longest, capacity, arena) {}
+        holds_(holds),
+        weights_(supports.longest, holds ? supports.most_keys(true) : supports.longest, capacity,
+                 arena) {}
 
   void load_queries(Range range) {
     rows = range, batch_ = rows.begin / batch_rows;
@@ -56,13 +60,17 @@ class Tile {
   template <class Finish>
   void align(Index way, Statistics stats, Finish finish) {
     supports.for_chunks(batch_, way, [&](Chunk chunk) {
-      score(chunk);
+      const Scores scores = weights_of(chunk);
+      const bool weighed = stats.known && recall(chunk, stats.data);
+      if (!weighed) score(chunk);
       for (Index lane = 0; lane < lanes_; lane += kLanes) {
-        softmax(chunk, lane, stats);
-        drop(weights_, chunk, lane);
-        weights_.round_by_query(lane, chunk.keys);
+        if (!weighed) softmax(chunk, lane, in_.keep ? Statistics{} : stats);
+        drop(scores, chunk, lane);
+        scores.round_by_query(lane, chunk.keys);
       }
-      const Left weights = weights_.by_query();
+      if (in_.keep && !weighed)
+        for_kept(chunk, stats.data, [&](float* kept, float* own) { copy(kept, own, rows.size()); });
+      const Left weights = scores.by_query();
       const Panels values = supports.values.right(chunk);
       const Index count = rows.size(), depth = words(chunk.keys);
       chunk.last ? multiply(count, c, depth, weights, values, prototype_, !chunk.first, finish)
@@ -74,10 +82,31 @@ class Tile {
   const Attention<Element>& in_;
   const float to_base2_;
   const Panels transposed_queries_, prototype_;
+  const bool holds_;
   const Scores weights_;
   Index batch_ = 0, lanes_ = 0;
 
   const Element* query(Index i) const { return in_.query.data + (rows.begin + i) * d; }
+
+  Scores weights_of(Chunk chunk) const { return weights_.from(holds_ * chunk.before); }
+
+  // Calls visit(in the statistics, in the tile) on each key's weights.
+  template <class Visit>
+  void for_kept(Chunk chunk, float* stats, Visit visit) const {
+    float* first = stats + (chunk.support * supports.positions - batch_) * batch_rows + rows.begin;
+    const Strip own = weights_of(chunk).strip(0, chunk.keys);
+    for (Index key = 0; key < chunk.keys; ++key) visit(first + key * batch_rows, own[key]);
+  }
+
+  // Takes the weights from the statistics, if they were kept.
+  bool recall(Chunk chunk, float* stats) const {
+    if (!in_.keep) return false;
+    for_kept(chunk, stats, [&](float* kept, float* own) {
+      copy(own, kept, rows.size());
+      for (Index lane = rows.size(); lane < lanes_; ++lane) own[lane] = 0;
+    });
+    return true;
+  }
 
   // Sets `scores` to left × right, and those of masked keys to `masked`.
   void multiply_keys(const Scores& scores, Chunk chunk, Left left, Panels right, Index depth,
@@ -90,7 +119,7 @@ class Tile {
   }
 
   void score(Chunk chunk) const {
-    multiply_keys(weights_, chunk, supports.keys.left(chunk), transposed_queries_, d,
+    multiply_keys(weights_of(chunk), chunk, supports.keys.left(chunk), transposed_queries_, d,
                   -__builtin_inff());
   }
 
@@ -100,11 +129,11 @@ class Tile {
     const Index count = min(kLanes, rows.size() - lane);
     Index at = chunk.support * 2 * batch_rows + rows.begin - batch_ * batch_rows + lane;
     for (Index first = 0; first < chunk.keys; first += chunk.segment, at += 2 * batch_rows) {
-      const Strip strip = weights_.strip(lane, chunk.keys).part(first, chunk.segment);
+      const Strip strip = weights_of(chunk).strip(lane, chunk.keys).part(first, chunk.segment);
       if (stats.known) {
         const Vec top = load_first(stats.data + at, count);
         const Vec factor = load_first(stats.data + at + batch_rows, count) * chunk.weight;
-        strip.apply([=](Index, Vec x) INLINED { return exp2((x - top) * to_base2) * factor; });
+        strip.apply([=](Index, Vec x) INLINED { return exp2(x - top, to_base2) * factor; });
         continue;
       }
       // A finite maximum gives weights of 0 where every key is masked.
@@ -112,7 +141,7 @@ class Tile {
           splat(-__FLT_MAX__), [=](Index key) INLINED { return load(strip[key]); },
           [](Vec a, Vec b) INLINED { return max(a, b); });
       const Vec sum = strip.sum([=](Index key) INLINED {
-        const Vec weight = exp2((load(strip[key]) - top) * to_base2);
+        const Vec weight = exp2(load(strip[key]) - top, to_base2);
         return store(strip[key], weight), weight;
       });
       const Vec inverse = sum == 0 ? Vec{} : 1 / sum, factor = inverse * chunk.weight;
@@ -142,16 +171,16 @@ class Tile {
 // How many rows a tile takes. Supports too large for the L2 cache are read once for each tile, so
 // tiles then grow, as long as that leaves each thread a few and their scores a few megabytes.
 inline Index tile_capacity(const Supports& s, int threads) {
-  constexpr Index kCacheBytes = 1 << 20, kMostRows = 256, kMostScores = 1 << 19;
+  constexpr Index kCacheBytes = 1 << 20, kMostRows = 256;
   if (s.per_batch * s.positions * (s.d + s.c) * Index(sizeof(Element)) < kCacheBytes) return kBlock;
   const Index share = s.batches * s.in.query.shape[1] * s.in.query.shape[2] / (4 * threads);
-  return max(1, min(min(kMostRows, share), kMostScores / s.longest) / kBlock) * kBlock;
+  return max(1, min(min(kMostRows, share), kMostScores / max(1, s.longest)) / kBlock) * kBlock;
 }
 
 // Calls visit(tile, way, scratch) for each tile and class, with a vector of scratch for each row.
 template <class Visit>
 void for_tiles(const Attention<Element>& in, int threads, Visit visit) {
-  const Supports supports(in, kForward, threads);
+  const Supports supports(in, all_classes(in), kForward, threads);
   const Index capacity = tile_capacity(supports, threads);
   const Index batch_rows = in.query.shape[1] * in.query.shape[2];
   const Index tiles = ceil_div(batch_rows, capacity), groups = ceil_div(supports.ways, kClassGroup);

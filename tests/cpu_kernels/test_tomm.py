@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import toan_kernels as tk
+from toan_kernels.cpu import tomm as cpu_tomm
 
 from ..kernels.accuracy import assert_same_bits, check, differentiate
 from ..kernels.cases import Case
@@ -15,6 +16,10 @@ CUTS = {
     "one-deep-chunk": dict(softmax="joint", shots=5, key_size=(11, 11), channels=80),
     "panels": dict(lead=(2,), key_channels=200, channels=136, queries=3, shots=3),
     "class-groups": dict(ways=11, shots=1, key_size=(1, 1), queries=3),
+    # The backward pass takes classes 0, then 1 and 2.
+    "turns": dict(
+        lead=(2,), ways=3, labels=(2, 0, 1, 0, 2, 2, 0), key_size=(11, 11), channels=144, queries=3
+    ),
 }
 
 
@@ -26,6 +31,59 @@ def test_cuts(target, set_threads, op, cut, options):
     case = Case(op, **cut, **options)
     first = check(target, case)
     assert_same_bits(differentiate(case, "cpu", target.place(case.tensors())), first)
+
+
+KEPT = {
+    "ragged": dict(lead=(2,), ways=3, labels=(2, 0, 1, 0, 2), key_size=(2, 3), channels=24),
+    "joint": dict(softmax="joint", shots=3, key_size=(2, 2), channels=24, size=(9, 9)),
+    "chunks-and-turns": dict(shots=5, key_size=(9, 9), channels=816),
+}
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    """Whether each forward pass kept its weights."""
+    calls, empty = [], cpu_tomm.empty_statistics
+    monkeypatch.setattr(cpu_tomm, "empty_statistics", lambda x: calls.append(x.keep) or empty(x))
+    return calls
+
+
+@both_ops
+@pytest.mark.parametrize("shape", KEPT.values(), ids=KEPT)
+@pytest.mark.parametrize("mask", [False, True])
+def test_kept_weights(target, set_threads, kept, op, shape, mask):
+    """The backward pass may have other threads, and so other tiles, than the forward pass."""
+    case = Case(op, **shape, queries=3, mask=mask)
+
+    def forward(backend, **tensors):
+        set_threads(1)
+        out = case(backend, **tensors)
+        set_threads(3)
+        return out
+
+    check(target, forward, case.tensors())
+    assert kept == [target.dtype == torch.float32]
+
+
+@both_ops
+@pytest.mark.parametrize(
+    ("change", "wanted", "keeps"),
+    [
+        ({}, None, True),
+        ({}, ["value"], True),
+        ({}, (), False),
+        (dict(channels=23), None, False),
+        (dict(dropout=0.1), None, False),
+    ],
+)
+def test_weights_are_kept_up_to_half_the_prototypes(kept, op, change, wanted, keeps):
+    case = Case(op, **dict(key_size=(2, 3), channels=24) | change)
+    differentiate(case, "cpu", {name: x.float() for name, x in case.tensors().items()}, wanted)
+    assert kept == [keeps]
+
+
+def test_a_class_with_more_weights_than_a_tile_holds(target):
+    check(target, Case("tomm_distance", ways=1, shots=33, key_size=(16, 16)))
 
 
 @both_ops

@@ -215,17 +215,33 @@ def test_the_bounds_catch_one_wrong_element(fault):
         assert_within_bounds(got, truth)
 
 
+def test_a_few_maps_take_the_tile_with_the_smallest_weights():
+    from toan_kernels.cpu.winograd import winograd_tile
+
+    assert [winograd_tile(1024, maps, 16, 16) for maps in (5, 375)] == [(4, 4), (4, 8)]
+
+
 def test_fresh_memory_is_poisoned():
     assert torch.empty(100).isnan().all()
 
 
 @pytest.mark.parametrize(
     ("tile", "size", "padding"),
-    [(6, (8, 8), 0), (6, (11, 17), 1), (6, (44, 152), 0), (4, (22, 150), 0), (4, (40, 80), 1)],
+    [
+        ((6, 6), (8, 8), 0),
+        ((6, 6), (11, 17), 1),
+        ((6, 6), (44, 152), 0),
+        ((4, 8), (18, 18), 0),
+        ((4, 8), (7, 15), 1),
+        ((4, 8), (40, 160), 1),
+        ((4, 4), (6, 150), 0),
+        ((4, 4), (180, 20), 1),
+    ],
 )
-def test_both_winograd_tiles_in_whole_maps_and_bands(simd, tile, size, padding):
-    from toan_kernels.cpu.winograd import winograd_tile
+def test_each_winograd_tile_in_whole_maps_and_bands(simd, monkeypatch, tile, size, padding):
+    from toan_kernels.cpu import winograd
 
-    assert winograd_tile(80, *(side + 2 * padding - 2 for side in size)) == tile
+    monkeypatch.setattr(winograd, "WEIGHT_TILES", 0)
+    assert winograd.winograd_tile(80, 6, *(side + 2 * padding - 2 for side in size)) == tile
     shapes = dict(size=size, key_size=(3, 3), bilinear_dim=80, conv=16, padding=padding)
     check(simd, Case("tomm_gpbp", queries=2, ways=3, shots=1, **shapes))

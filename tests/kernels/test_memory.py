@@ -1,4 +1,4 @@
-"""No attention matrix, no per-shot map and no Z reaches memory, forward or backward.
+"""No large attention matrix, no per-shot map and no Z reaches memory, forward or backward.
 
 Plain PyTorch does allocate each of them, which shows that the measurement can see one.
 """

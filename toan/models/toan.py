@@ -58,6 +58,7 @@ class TOAN(WithTOMM, Regression):
             return score.finish(relate(prototypes, query, **score.first_conv()))
 
         query = query[..., : score.used_side, : score.used_side]
+        query = query.movedim(-3, -1).contiguous().movedim(-1, -3)  # one copy for both of its uses
         weights: dict[str, Any] = relate.folded() | score.first_conv()
         embedded, key = align.embed(query, support)
         convolved = tomm_gpbp(  # Eq. 4 in one pass, which writes no prototype either

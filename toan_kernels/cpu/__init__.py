@@ -3,10 +3,19 @@
 import torch
 
 from toan_kernels.backends import Kernel
-from toan_kernels.cpu import conv_block, gpbp, moments, tomm, tomm_distance, tomm_gpbp, winograd
+from toan_kernels.cpu import (
+    conv_block,
+    gpbp,
+    layout,
+    moments,
+    tomm,
+    tomm_distance,
+    tomm_gpbp,
+    winograd,
+)
 from toan_kernels.cpu.runtime import fma_peak, instruction_sets
 
-__all__ = ["OPS", "fma_peak", "instruction_sets", "why_not"]
+__all__ = ["OPS", "fma_peak", "instruction_sets", "layout", "why_not"]
 
 OPS = {
     "tomm": Kernel(tomm.forward, tomm.backward),

@@ -29,8 +29,8 @@ def attention(x: Attention, dtype: torch.dtype) -> dict[str, Any]:
 
 def empty_statistics(x: Attention) -> Tensor:
     """A joint softmax fills only those of each class's first shot."""
-    batch, queries, n, _ = x.query.shape
-    return (zeros if x.joint else empty)(batch, x.key.shape[1], 2, queries * n)
+    (batch, supports, m, _), rows = x.key.shape, x.query.shape[1] * x.query.shape[2]
+    return (zeros if x.joint else empty)(batch, supports, m if x.keep else 2, rows)
 
 
 def empty_gradients(x: Attention, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -32,6 +32,7 @@ def backward(x: Distance, results: tuple[Any, Tensor], grad: Tensor) -> dict[str
     dsquares = _weighted(grad, x).expand_as(squares).contiguous()
     found = tomm.empty_gradients(x.attention, dtype)
     dtarget = empty_padded(*x.target.shape, dtype=dtype)
-    run("tomm_distance_backward", *inputs, dsquares, found, dtarget, squares, dtype=dtype)
+    again = None if x.weights is None else squares
+    run("tomm_distance_backward", *inputs, dsquares, found, dtarget, again, dtype=dtype)
     found = tomm.trimmed_gradients(x.attention, found) | {"target": gradient_of(x.target, dtarget)}
     return found if x.weights is None else found | {"weights": (grad * squares).sum(2)}

@@ -1,5 +1,6 @@
 """The Winograd 3×3 conv on the CPU. Maps are [N, h, w, channels]."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from toan_kernels.cpu.runtime import (
 )
 from toan_kernels.inputs import Conv
 
+WEIGHT_TILES = 80  # tiles whose products take as long as transforming and reading the weights
+
 
 def slower(maps: Tensor) -> bool:
     """Whether PyTorch's conv of these maps runs on AMX tiles, which outrun float32 vectors."""
@@ -27,24 +30,35 @@ def slower(maps: Tensor) -> bool:
     return maps.dtype == torch.bfloat16 and on_tiles and bool(torch.backends.mkldnn.enabled)
 
 
-def winograd_tile(inputs: int, height: int, width: int) -> int:
-    """The side of a tile, for a conv of this many input channels with an output of this size.
+def tile_products(tile: tuple[int, int], height: int, width: int) -> int:
+    """For one pair of channels, in an output of this size."""
+    return -(-height // tile[0]) * -(-width // tile[1]) * (tile[0] + 2) * (tile[1] + 2)
 
-    6×6 tiles round four times as much as 4×4 tiles, so they must save a fifth of the products,
-    in a conv that is deep enough for its products to be most of its time.
+
+def winograd_tile(inputs: int, maps: int, height: int, width: int) -> tuple[int, int]:
+    """A tile's height and width, for this many input channels and outputs of this size.
+
+    The larger tiles round four to five times as much as 4×4, so they must save a sixth of the
+    products, in a conv that is deep enough for its products to be most of its time. And there must
+    be enough maps to pay for their larger weights.
     """
-    small, large = (-(-height // m) * -(-width // m) * (m + 2) ** 2 for m in (4, 6))
-    return 6 if inputs > BLOCK and large < 0.8 * small else 4
+    products = partial(tile_products, height=height, width=width)
+    small, large = (4, 4), min((4, 8), (6, 6), key=products)
+    weights = WEIGHT_TILES * (tile_products(large, 1, 1) - tile_products(small, 1, 1))
+    saved = products(small) - products(large)
+    pays = inputs > BLOCK and 6 * saved >= products(small) and maps * saved >= weights
+    return large if pays else small
 
 
-def _transformed(weight: Tensor, order: tuple[int, ...], out_size: list[int]) -> Tensor:
+def _transformed(weight: Tensor, order: tuple[int, ...], out_size: tuple[int, ...]) -> Tensor:
     """The Winograd transform of the weight, seen as [O, blocks, 64, 9] and put in this order."""
     outputs, inputs = weight.shape[:2]
     taps = weight.float().flatten(2)
     if inputs % BLOCK or outputs % LANES:
         taps = F.pad(taps, (0, 0, 0, -inputs % BLOCK, 0, -outputs % LANES))
     taps = taps.unflatten(1, (-1, BLOCK)).permute(order).contiguous().flatten(2)
-    out = empty(taps.shape[0], (winograd_tile(inputs, *out_size) + 2) ** 2, taps.shape[2])
+    tile = winograd_tile(inputs, *out_size)
+    out = empty(taps.shape[0], tile_products(tile, 1, 1), taps.shape[2])
     run("winograd_weights", taps, out)
     return out
 
@@ -53,14 +67,14 @@ def forward_conv(
     weight: Tensor, bias: Tensor, out: Tensor, padding: int, slope: float = 1.0, pool: bool = False
 ) -> Any:
     """The kernels' description of the conv that fills `out`."""
-    size = [side * (2 if pool else 1) for side in out.shape[-3:-1]]
-    weights = _transformed(weight, (1, 3, 2, 0), size)
+    size = (side * (2 if pool else 1) for side in out.shape[-3:-1])
+    weights = _transformed(weight, (1, 3, 2, 0), (out.shape[:-3].numel(), *size))
     return dict(weights=weights, bias=padded(bias), padding=padding, slope=slope, pool=pool)
 
 
 def backward_conv(weight: Tensor, grad: Tensor, padding: int, count: int) -> tuple[Any, Tensor]:
     """The same for the backward pass, and room for `count` parts of the weight's gradient."""
-    weights = _transformed(weight, (1, 3, 0, 2), list(grad.shape[-3:-1]))
+    weights = _transformed(weight, (1, 3, 0, 2), (grad.shape[:-3].numel(), *grad.shape[-3:-1]))
     fields = dict(weights=weights, bias=None, padding=padding, slope=1.0, pool=False)
     return fields, empty(count, *weights.shape)
 

@@ -10,6 +10,7 @@ from toan_kernels.backends import Backend
 from toan_kernels.inputs import Bilinear, Relation
 from toan_kernels.ops import checks
 from toan_kernels.ops.checks import expect_shape, floats, operand, widened
+from toan_kernels.ops.layout import channels_last
 from toan_kernels.ops.op import Op
 
 
@@ -59,8 +60,8 @@ def gpbp(
     prototypes = operand("prototypes", prototypes, query)
     shape = *query.shape[:-3], "C", *query.shape[-3:]
     expect_shape("prototypes", prototypes, "[…, P, C, c, h, w]", *shape)
-    x = bilinear(query, u, v, u_bias, v_bias, conv_weight, conv_bias, conv_padding)
-    return as_maps(OP(Relation(_channels_last(prototypes, 5), x), backend)[0], query)
+    x = bilinear(query, u, v, u_bias, v_bias, conv_weight, conv_bias, conv_padding, backend)
+    return as_maps(OP(Relation(_flattened(prototypes, 5, backend), x), backend)[0], query)
 
 
 def bilinear(
@@ -72,6 +73,7 @@ def bilinear(
     conv_weight: Tensor | None,
     conv_bias: Tensor | None,
     padding: int,
+    backend: str,
 ) -> Bilinear:
     """Checks `gpbp`'s weights against the query's features, and lays them out for the back ends."""
     u, v = _projection("u", u, features), _projection("v", v, features)
@@ -93,7 +95,7 @@ def bilinear(
                 f"a {height}×{width} map is smaller than the 3×3 conv: pass conv_padding=1"
             )
     u_bias, v_bias = _bias("u_bias", u_bias, "[M]", u), _bias("v_bias", v_bias, "[M]", v)
-    features = _channels_last(features, 4)
+    features = _flattened(features, 4, backend)
     return Bilinear(features, u, v, u_bias, v_bias, conv_weight, conv_bias, int(padding))
 
 
@@ -102,9 +104,9 @@ def as_maps(out: Tensor, query: Tensor) -> Tensor:
     return out.contiguous().view(*query.shape[:-4], *out.shape[1:]).movedim(-1, -3)
 
 
-def _channels_last(maps: Tensor, axes: int) -> Tensor:
+def _flattened(maps: Tensor, axes: int, backend: str) -> Tensor:
     """Moves the channels last, and flattens all but the last `axes` axes into one."""
-    maps = maps.movedim(-3, -1).contiguous()
+    maps = channels_last(maps, backend)
     return maps.view(math.prod(maps.shape[:-axes]), *maps.shape[-axes:])
 
 

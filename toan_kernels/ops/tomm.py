@@ -8,19 +8,30 @@ import torch
 from torch import Tensor
 
 from toan_kernels.backends import Backend
-from toan_kernels.inputs import Attention
+from toan_kernels.inputs import Attention, needs_gradient
 from toan_kernels.ops import checks
 from toan_kernels.ops.checks import Layout, expect_shape, operand
 from toan_kernels.ops.labels import count_ways, sort_by_class
+from toan_kernels.ops.layout import channels_last
 from toan_kernels.ops.op import Op
 
 Softmax = Literal["per_shot", "joint"]
 
 
 def empty_statistics(x: Attention) -> Tensor:
-    """Each softmax's highest score and inverse sum, which only the same back end reads."""
-    batch, queries, n, _ = x.query.shape
-    return x.query.new_empty(batch, x.key.shape[1], 2, queries * n, dtype=torch.float32)
+    """Each softmax's highest score and inverse sum, or all weights, for the same back end."""
+    (batch, supports, m, _), rows = x.key.shape, x.query.shape[1] * x.query.shape[2]
+    return x.query.new_empty(batch, supports, m if x.keep else 2, rows, dtype=torch.float32)
+
+
+def _keeps(query: Tensor, value: Tensor, ways: int, backend: str) -> bool:
+    """Saving the weights spares the backward pass a product. That pays where products are slow, in
+    float32 on a CPU, and the weights are at most half the size of the prototypes."""
+    if not query.is_cpu or query.dtype != torch.float32 or backend not in ("auto", "cpu"):
+        return False
+    _, supports, positions, channels = value.shape
+    # An exported program would be tied to the sizes on one side of the rule.
+    return not torch.compiler.is_exporting() and bool(2 * supports * positions <= ways * channels)
 
 
 def _empty(x: Attention) -> tuple[Tensor, Tensor]:
@@ -66,7 +77,7 @@ def tomm(
         The prototypes […, P, C, c, h, w], channels innermost.
     """
     x, axes = attention(
-        query, key, value, layout, labels, ways, softmax, scale, key_mask, dropout_p
+        query, key, value, layout, labels, ways, softmax, scale, backend, key_mask, dropout_p
     )
     out = OP(x, backend)[0].contiguous()
     _, queries, ways, _, channels = out.shape
@@ -80,6 +91,7 @@ class Axes(NamedTuple):
     tokens: bool
     lead: tuple[int, ...]
     positions: tuple[int, ...]  # of a query
+    backend: str
 
     def item(self, channels: Any, positions: tuple[Any, ...]) -> tuple[Any, ...]:
         """The axes of one image, in order."""
@@ -87,7 +99,7 @@ class Axes(NamedTuple):
 
     def rows(self, tensor: Tensor, images: int) -> Tensor:
         """The caller's images as contiguous [B, images, positions, channels]."""
-        tensor = (tensor if self.tokens else tensor.movedim(-3, -1)).contiguous()
+        tensor = tensor.contiguous() if self.tokens else channels_last(tensor, self.backend)
         *positions, channels = tuple(tensor.shape)[-1 - len(self.positions) :]
         return tensor.view(math.prod(self.lead), images, math.prod(positions), channels)
 
@@ -101,6 +113,7 @@ def attention(
     ways: int | None,
     softmax: str,
     scale: float | None,
+    backend: str,
     key_mask: Tensor | None = None,
     dropout_p: float = 0.0,
 ) -> tuple[Attention, Axes]:
@@ -112,7 +125,7 @@ def attention(
     tokens = layout == "tokens"
     query = checks.queries(query, *(("n", "d") if tokens else ("d", "h", "w")))
     shape, rank = tuple(query.shape), 2 if tokens else 3
-    axes = Axes(tokens, shape[: -rank - 1], shape[-2:-1] if tokens else shape[-2:])
+    axes = Axes(tokens, shape[: -rank - 1], shape[-2:-1] if tokens else shape[-2:], backend)
     width = shape[-1 if tokens else -3]
 
     key = operand("key", key, query)
@@ -155,10 +168,12 @@ def attention(
         key = key.index_select(1, order)
         value, key_mask = (t if t is None else t.index_select(1, order) for t in (value, key_mask))
 
+    query, value = axes.rows(query, shape[-rank - 1]), key if value is None else value
+    keep = not dropout_p and needs_gradient(query, key, value)
     x = Attention(
-        query=axes.rows(query, shape[-rank - 1]),
+        query=query,
         key=key,
-        value=key if value is None else value,
+        value=value,
         offsets=offsets,
         key_mask=key_mask,
         seed=torch.randint(2**31, (2,), device=key.device) if dropout_p else None,
@@ -166,6 +181,7 @@ def attention(
         joint=softmax == "joint",
         scale=scale,
         dropout_p=dropout_p,
+        keep=keep and _keeps(query, value, offsets.shape[0] - 1, backend),
     )
     return x, axes
 

@@ -47,7 +47,7 @@ def tomm_distance(
         The distances […, P, C], in float32 for half types.
     """
     x, axes = attention(
-        query, key, value, layout, labels, ways, softmax, scale, key_mask, dropout_p
+        query, key, value, layout, labels, ways, softmax, scale, backend, key_mask, dropout_p
     )
     (_, queries, _, width), channels = x.query.shape, x.value.shape[-1]
     form = "[…, P, n, c]" if axes.tokens else "[…, P, c, h, w]"

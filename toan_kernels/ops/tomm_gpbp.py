@@ -34,11 +34,14 @@ def tomm_gpbp(
 
     `query_features` is […, P, c, h, w]; the other arguments are those of `tomm` and `gpbp`.
     """
-    attention, axes = tomm.attention(query, key, value, "maps", labels, ways, softmax, scale)
+    attention, axes = tomm.attention(
+        query, key, value, "maps", labels, ways, softmax, scale, backend
+    )
     features = operand("query_features", query_features, attention.query)
     shape = *query.shape[:-3], attention.value.shape[-1], *axes.positions
     expect_shape("query_features", features, "[…, P, c, h, w]", *shape)
-    bilinear = gpbp.bilinear(features, u, v, u_bias, v_bias, conv_weight, conv_bias, conv_padding)
+    weights = u, v, u_bias, v_bias, conv_weight, conv_bias
+    bilinear = gpbp.bilinear(features, *weights, conv_padding, backend)
     if needs_gradient(*attention, *bilinear):  # the backward pass reads the prototypes
         prototypes = tomm.OP(attention, backend)[0].unflatten(3, axes.positions)
         return gpbp.as_maps(gpbp.OP(Relation(prototypes, bilinear), backend)[0], query)

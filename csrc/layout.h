@@ -1,0 +1,33 @@
+// Moving the channels of maps last, which PyTorch does one element at a time.
+#pragma once
+
+#include "core/tasks.h"
+
+namespace toan {
+namespace {
+
+// [N, channels, positions] → [N, positions, channels], with at least kLine of both. The last square
+// of each side overlaps the one before it.
+void channels_last(Floats maps, Floats out, int threads) {
+  const Index count = maps.shape[0], channels = maps.shape[1], positions = maps.shape[2];
+  const Index parts = min(count, 4 * threads);
+  parallel(parts, threads, [=](Index part, int) {
+    const Range owned = part_of(count, parts, part);
+    for (Index map = owned.begin; map < owned.end; ++map)
+      for (Index line = 0; line < channels; line += kLine)
+        for (Index first = 0; first < positions; first += kLanes) {
+          const Index i = min(first, positions - kLanes), j = min(line, channels - kLine);
+          const float* from = maps.data + (map * channels + j) * positions + i;
+          float* to = out.data + (map * positions + i) * channels + j;
+          for (Index v = 0; v < kLine; v += kLanes) {
+            Vec square[kLanes];
+            UNROLL for (int k = 0; k < kLanes; ++k) square[k] = load(from + (v + k) * positions);
+            transpose(square);
+            UNROLL for (int k = 0; k < kLanes; ++k) store(to + k * channels + v, square[k]);
+          }
+        }
+  });
+}
+
+}  // namespace
+}  // namespace toan
