@@ -122,10 +122,11 @@ def test_a_ratio_shows_its_spread_or_drops_a_digit():
     assert cells.ratio([7], [3] * 5) == "about 2.3×"
 
 
-def test_the_page_of_figures_is_a_results_file_as_printed():
+def test_the_page_of_figures_has_each_results_file_as_printed():
     page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
     recorded = (json.loads(path.read_bytes()) for path in ROOT.glob("benchmarks/results/*.json"))
-    assert any(tables.markdown(results) in page for results in recorded if "races" in results)
+    printed = [tables.markdown(results) for results in recorded if "races" in results]
+    assert printed and all(text in page for text in printed)
 
 
 def test_differences_of_order_are_named():
