@@ -7,6 +7,7 @@ also that of its argument in the custom op, and the key of its gradient.
 
 import functools
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,26 @@ class Distance(NamedTuple):
     attention: Attention
     target: Tensor  # [B, P, n, c]
     weights: Tensor | None  # [B, P, n], in the result's type
+
+
+class Search(NamedTuple):
+    """`nearest` → values in float32 or wider and int64 indices, both [B, P, C, n, k], best first.
+
+    An index is shot · m + position, with shots counted within the class. Ties go to the lowest
+    index. With fewer than k keys left, the rest are −inf with index −1.
+    """
+
+    query: Tensor  # these five are as in `Attention`
+    key: Tensor
+    offsets: Tensor
+    key_mask: Tensor | None
+    shots: int
+    k: int
+    euclidean: bool  # a score is minus the squared distance, or else the dot product
+
+    @property
+    def ways(self) -> int:
+        return self.offsets.shape[0] - 1
 
 
 class Bilinear(NamedTuple):
@@ -152,9 +173,20 @@ def _nested(kind: Any) -> list[tuple[str, Any]]:
     return [(n, t if hasattr(t, "_fields") else None) for n, t in kind.__annotations__.items()]
 
 
-def wide(tensor: Tensor) -> Tensor:
-    """The tensor in float32 or wider, the precision of all statistics."""
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """The tensor in the precision of all sums and statistics."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+wide = at_least_float32
+
+
+def full_precision(like: Tensor) -> AbstractContextManager[Any]:
+    """A context in which autocast leaves the matrix products on this tensor's device alone."""
+    device = like.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()
 
 
 def needs_gradient(*tensors: Any) -> bool:

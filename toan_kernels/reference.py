@@ -20,13 +20,15 @@ from toan_kernels.inputs import (
     Normalisation,
     Relation,
     Rows,
-    wide,
+    Search,
+    at_least_float32,
+    full_precision,
 )
 
 
 def tomm(x: Attention) -> Tensor:
     """Eq. 6."""
-    logits = wide(torch.einsum("bpid,bsjd->bpisj", x.query, x.key) * x.scale)
+    logits = at_least_float32(torch.einsum("bpid,bsjd->bpisj", x.query, x.key) * x.scale)
     factors = None  # of the weights, after the softmax
     if x.key_mask is not None:
         mask = x.key_mask[:, None, None]
@@ -41,8 +43,12 @@ def tomm(x: Attention) -> Tensor:
         scores = logits[..., supports, :].unflatten(3, (ways, -1))  # [B, P, n, C, K, m]
         if x.joint:
             weights = scores.flatten(-2).softmax(-1).reshape(scores.shape)
-        else:
+        elif x.key_mask is None:
             weights = scores.softmax(-1) / scores.shape[-2]
+        else:  # a wholly masked shot counts as absent
+            present = x.key_mask[:, supports].any(-1).unflatten(1, (ways, -1))  # [B, C, K]
+            shots = present.sum(-1).clamp_min(1)
+            weights = scores.softmax(-1) / shots[:, None, None, :, None, None]
         if factors is not None:
             weights = weights * factors[..., supports, :].unflatten(3, (ways, -1))
         values = x.value[:, supports].unflatten(1, (ways, -1))
@@ -80,8 +86,38 @@ def tomm_distance(x: Distance) -> Tensor:
 
 
 def distance(prototypes: Tensor, target: Tensor, weights: Tensor | None) -> Tensor:
-    squares = (prototypes - wide(target)[:, :, None]).square().sum(-1)  # [B, P, C, n]
+    squares = (prototypes - at_least_float32(target)[:, :, None]).square().sum(-1)  # [B, P, C, n]
     return (squares if weights is None else squares * weights[:, :, None]).sum(-1)
+
+
+def nearest(x: Search) -> tuple[Tensor, Tensor]:
+    """Every score, sorted."""
+    query, key = at_least_float32(x.query), at_least_float32(x.key)
+    if x.euclidean:
+        differences = query[:, :, :, None, None] - key[:, None, None]
+        scores = -differences.square().sum(-1)  # [B, P, n, S, m]
+    else:
+        with full_precision(query):
+            scores = torch.einsum("bpid,bsjd->bpisj", query, key)
+    mask = torch.ones_like(key[..., 0], dtype=torch.bool) if x.key_mask is None else x.key_mask
+
+    def best(supports: slice, ways: int) -> tuple[Tensor, Tensor]:
+        """The results of classes that share these supports equally."""
+        candidates = scores[..., supports, :].unflatten(3, (ways, -1)).flatten(-2)
+        present = mask[:, None, None, supports].unflatten(3, (ways, -1)).flatten(-2)
+        # With k absent keys more, there are always k to take.
+        candidates, present = F.pad(candidates, (0, x.k)), F.pad(present, (0, x.k))
+        candidates = candidates.masked_fill(~present, -torch.inf)  # [B, P, n, C, keys]
+        indices = candidates.argsort(dim=-1, descending=True, stable=True)[..., : x.k]
+        values = candidates.gather(-1, indices)
+        indices = indices.masked_fill(~present.expand_as(candidates).gather(-1, indices), -1)
+        return values.transpose(2, 3), indices.transpose(2, 3)
+
+    if x.shots:
+        return best(slice(None), x.ways)
+    classes = [best(slice(*ends), 1) for ends in pairwise(x.offsets.tolist())]
+    values, indices = zip(*classes, strict=True)
+    return torch.cat(values, 2), torch.cat(indices, 2)
 
 
 def convolve(maps: Tensor, weight: Tensor, bias: Tensor | None, padding: int = 0) -> Tensor:
@@ -125,7 +161,7 @@ def activate(x: Activation) -> Tensor:
 
 def normalise(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
     maps = x.activation.maps
-    variance, mean = torch.var_mean(wide(maps), (0, 1, 2), correction=0)
+    variance, mean = torch.var_mean(at_least_float32(maps), (0, 1, 2), correction=0)
     normal = (maps - mean) * (x.weight * torch.rsqrt(variance + x.eps)) + x.bias
     return activate(x.activation._replace(maps=normal.to(maps))), mean, variance
 
