@@ -1,37 +1,110 @@
 """The C++ back end. These modules lay tensors out for the kernels of csrc/kernels.h."""
 
+from typing import Any
+
 import torch
 
 from toan_kernels.backends import Kernel
-from toan_kernels.cpu import (
-    conv_block,
-    gpbp,
-    layout,
-    moments,
-    tomm,
-    tomm_distance,
-    tomm_gpbp,
-    winograd,
+from toan_kernels.cpu import gpbp, layout, winograd
+from toan_kernels.cpu.conv_block import (
+    activate_forward,
+    normalise_backward,
+    normalise_forward,
+    stem_backward,
+    stem_forward,
+    stem_moments_forward,
 )
+from toan_kernels.cpu.gpbp import gpbp_backward, gpbp_forward
+from toan_kernels.cpu.moments import moments_backward, moments_forward
 from toan_kernels.cpu.runtime import fma_peak, instruction_sets
+from toan_kernels.cpu.tomm import tomm_backward, tomm_forward
+from toan_kernels.cpu.tomm_distance import tomm_distance_backward, tomm_distance_forward
+from toan_kernels.cpu.tomm_gpbp import tomm_gpbp_forward
+from toan_kernels.cpu.winograd import conv_backward, conv_forward
+from toan_kernels.inputs import AlignedRelation, Conv, Relation
 
-__all__ = ["OPS", "fma_peak", "instruction_sets", "layout", "why_not"]
-
-OPS = {
-    "tomm": Kernel(tomm.forward, tomm.backward),
-    "tomm_distance": Kernel(tomm_distance.forward, tomm_distance.backward),
-    "gpbp": Kernel(gpbp.forward, gpbp.backward, slower=gpbp.slower),
-    "tomm_gpbp": Kernel(tomm_gpbp.forward, slower=gpbp.slower),
-    "conv": Kernel(winograd.forward, winograd.backward, slower=lambda x: winograd.slower(x.maps)),
-    "conv_activate": Kernel(winograd.forward, slower=lambda x: winograd.slower(x.maps)),
-    "stem": Kernel(conv_block.stem, conv_block.stem_backward),
-    "stem_moments": Kernel(conv_block.stem_moments),
-    "activate": Kernel(conv_block.activate),
-    "normalise": Kernel(conv_block.normalise, conv_block.normalise_backward),
-    "moments": Kernel(moments.moments),
-    "moments_gradient": Kernel(moments.moments_gradient),
-}
+__all__ = [
+    "activate_forward",
+    "conv_backward",
+    "conv_forward",
+    "fma_peak",
+    "gpbp_backward",
+    "gpbp_forward",
+    "instruction_sets",
+    "layout",
+    "moments_backward",
+    "moments_forward",
+    "normalise_backward",
+    "normalise_forward",
+    "stem_backward",
+    "stem_forward",
+    "stem_moments_forward",
+    "tomm_backward",
+    "tomm_distance_backward",
+    "tomm_distance_forward",
+    "tomm_forward",
+    "tomm_gpbp_forward",
+    "torch_is_faster",
+    "why_not",
+]
 
 
 def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
     return None if device.type == "cpu" else f"the inputs are on {device}, not on the CPU"
+
+
+def torch_is_faster(op: str, x: Any, differentiated: bool) -> bool:
+    """Whether `auto` should give these inputs of an op to the `torch` back end."""
+    if op in ("gpbp", "tomm_gpbp"):
+        return gpbp.torch_is_faster(x.bilinear)
+    if op == "conv":
+        return winograd.torch_is_faster(x.maps)
+    return False
+
+
+def _named(names: str, gradients: Any) -> Any:
+    return {n: g for n, g in zip(names.split(), gradients, strict=True) if g is not None}
+
+
+def _conv_slower(x: Conv) -> bool:
+    return torch_is_faster("conv", x, False)
+
+
+def _gpbp_slower(x: Relation | AlignedRelation) -> bool:
+    return torch_is_faster("gpbp", x, False)
+
+
+OPS = {
+    "tomm": Kernel(
+        tomm_forward, lambda x, r, g: _named("query key value", tomm_backward(x, *r, g))
+    ),
+    "tomm_distance": Kernel(
+        tomm_distance_forward,
+        lambda x, r, g: _named(
+            "query key value target weights", tomm_distance_backward(x, r[1], g)
+        ),
+    ),
+    "gpbp": Kernel(
+        gpbp_forward,
+        lambda x, r, g: _named(
+            "prototypes features u v u_bias v_bias conv_weight conv_bias", gpbp_backward(x, g)
+        ),
+        slower=_gpbp_slower,
+    ),
+    "tomm_gpbp": Kernel(tomm_gpbp_forward, slower=_gpbp_slower),
+    "conv": Kernel(
+        conv_forward,
+        lambda x, r, g: _named("maps weight bias", conv_backward(x, g)),
+        slower=_conv_slower,
+    ),
+    "conv_activate": Kernel(conv_forward, slower=_conv_slower),
+    "stem": Kernel(stem_forward, lambda x, r, g: _named("weight bias", stem_backward(x, g))),
+    "stem_moments": Kernel(stem_moments_forward),
+    "activate": Kernel(activate_forward),
+    "normalise": Kernel(
+        normalise_forward,
+        lambda x, r, g: _named("maps weight bias", normalise_backward(x, r[1], r[2], g)),
+    ),
+    "moments": Kernel(moments_forward),
+    "moments_gradient": Kernel(moments_backward),
+}

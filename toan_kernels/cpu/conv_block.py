@@ -1,7 +1,5 @@
 """The CPU kernels of a conv block besides its Winograd conv."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,7 +18,7 @@ from toan_kernels.inputs import Activation, Conv, Images, Normalisation
 TAPS = 27  # of a 3×3 conv on RGB, ordered by row, column and colour
 
 
-def stem_moments(x: Images) -> tuple[Tensor, Tensor]:
+def stem_moments_forward(x: Images) -> tuple[Tensor, Tensor]:
     images = x.images.float()
     centre = images[:, ::4, ::4].mean((0, 1, 2)).repeat(9)  # near the mean is near enough
     sums = empty_padded(len(images), TAPS + 1, TAPS)
@@ -36,19 +34,20 @@ def _stem_inputs(x: Conv) -> tuple[Tensor, Tensor, float]:
     return x.maps.float(), padded(torch.cat([taps, x.bias[None]])), x.slope
 
 
-def stem(x: Conv) -> Tensor:
+def stem_forward(x: Conv) -> Tensor:
     count, height, width, _ = x.maps.shape
     out = empty_padded(count, (height - 2) // 2, (width - 2) // 2, len(x.weight))
     run("stem_forward", *_stem_inputs(x), out)
     return trimmed(out, len(x.weight), x.maps.dtype)
 
 
-def stem_backward(x: Conv, _: Any, grad: Tensor) -> dict[str, Tensor]:
+def stem_backward(x: Conv, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of weight and bias."""
     sums = empty_padded(len(x.maps), TAPS + 1, len(x.weight))
     run("stem_backward", *_stem_inputs(x), padded(grad), sums)
     total = sums[..., : len(x.weight)].sum(0)
     taps = total[:TAPS].reshape(3, 3, 3, -1).permute(3, 2, 0, 1)
-    return {"weight": x.weight.new_empty(x.weight.shape).copy_(taps), "bias": total[TAPS].clone()}
+    return x.weight.new_empty(x.weight.shape).copy_(taps), total[TAPS].clone()
 
 
 def _activate(x: Activation, maps: Tensor, *norm: Tensor) -> Tensor:
@@ -61,12 +60,12 @@ def _activate(x: Activation, maps: Tensor, *norm: Tensor) -> Tensor:
     return trimmed(out, channels, x.maps.dtype)
 
 
-def activate(x: Activation) -> Tensor:
+def activate_forward(x: Activation) -> Tensor:
     zero = x.maps.new_zeros(x.maps.shape[-1], dtype=torch.float32)
     return _activate(x, padded(x.maps, kernel_type(x.maps)), zero, zero + 1, zero)
 
 
-def normalise(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
+def normalise_forward(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
     maps = padded(x.activation.maps, kernel_type(x.activation.maps))
     each = empty(len(maps), 2, maps.shape[-1])
     run("channel_moments", maps, each, dtype=maps.dtype)
@@ -77,8 +76,11 @@ def normalise(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
     return _activate(x.activation, maps, mean, gain, x.bias), mean, variance
 
 
-def normalise_backward(x: Normalisation, results: Any, grad: Tensor) -> dict[str, Tensor]:
-    (given, slope, pool), (_, mean, variance) = x.activation, results
+def normalise_backward(
+    x: Normalisation, mean: Tensor, variance: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of maps, weight and bias."""
+    given, slope, pool = x.activation
     channels, dtype = given.shape[-1], kernel_type(given)
     maps, inverse_std = padded(given, dtype), torch.rsqrt(variance + x.eps)
     norm = padded_like(maps, torch.stack([mean, x.weight * inverse_std, x.bias]))
@@ -89,4 +91,4 @@ def normalise_backward(x: Normalisation, results: Any, grad: Tensor) -> dict[str
     means = torch.stack([dbias, dweight * inverse_std]) / maps.shape[:3].numel()
     dmaps = empty(*maps.shape, dtype=dtype)
     run("activate_backward", *inputs, padded_like(maps, means), dmaps, dtype=dtype)
-    return {"maps": gradient_of(given, dmaps), "weight": dweight, "bias": dbias}
+    return gradient_of(given, dmaps), dweight, dbias

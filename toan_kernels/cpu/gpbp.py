@@ -19,7 +19,7 @@ from toan_kernels.cpu.runtime import (
     trimmed,
     zeros,
 )
-from toan_kernels.inputs import AlignedRelation, Bilinear, Relation
+from toan_kernels.inputs import Bilinear, Relation
 
 
 def _diagonal(dense: Tensor, x: Bilinear) -> Tensor:
@@ -54,17 +54,18 @@ def relate(kernel: str, source: Any, ways: int, x: Bilinear) -> Tensor:
     out = empty_padded(batch, queries, ways, height - lost, width - lost, len(last))
     conv = None
     if x.conv_weight is not None and x.conv_bias is not None:
-        conv = winograd.forward_conv(x.conv_weight, x.conv_bias, out, x.padding)
+        conv = winograd.describe_forward(x.conv_weight, x.conv_bias, out, x.padding)
     run(kernel, source, _bilinear(x), conv, out.flatten(0, 1))
     return trimmed(out, len(last), x.features.dtype)
 
 
-def slower(relation: Relation | AlignedRelation) -> bool:
-    x = relation.bilinear
-    return x.conv_weight is not None and winograd.slower(x.features) and not direct.takes(x)
+def torch_is_faster(x: Bilinear) -> bool:
+    if x.conv_weight is None or direct.takes(x):
+        return False
+    return winograd.torch_is_faster(x.features)
 
 
-def forward(relation: Relation) -> Tensor:
+def gpbp_forward(relation: Relation) -> Tensor:
     prototypes, x = padded(relation.prototypes), relation.bilinear
     if x.conv_weight is None or x.conv_bias is None or not direct.takes(x):
         return relate("gpbp_forward", prototypes, prototypes.shape[2], x)
@@ -76,7 +77,10 @@ def forward(relation: Relation) -> Tensor:
     return trimmed(out, outputs, dtype)
 
 
-def backward(relation: Relation, _: Any, grad: Tensor) -> dict[str, Tensor]:
+def gpbp_backward(
+    relation: Relation, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of prototypes, features, u, v, u_bias, v_bias, conv_weight and conv_bias."""
     prototypes, x = relation
     bilinear, count = _bilinear(x), parts(x.features.shape[:2].numel())
     kernel, dtype = "gpbp_backward", torch.float32
@@ -87,7 +91,7 @@ def backward(relation: Relation, _: Any, grad: Tensor) -> dict[str, Tensor]:
         conv = direct.backward_taps(x.conv_weight)
         dconv = empty(count, len(conv), 9, round_up(grad.shape[-1], direct.PANEL), BLOCK)
     elif x.conv_weight is not None:
-        conv, dconv = winograd.backward_conv(x.conv_weight, grad, x.padding, count)
+        conv, dconv = winograd.describe_backward(x.conv_weight, grad, x.padding, count)
     to = {
         "prototypes": empty_padded(*prototypes.shape),
         "query": empty_padded(*x.features.shape),
@@ -105,16 +109,16 @@ def backward(relation: Relation, _: Any, grad: Tensor) -> dict[str, Tensor]:
         dtype=dtype,
     )
 
-    found = {
-        "prototypes": gradient_of(prototypes, to["prototypes"]),
-        "features": gradient_of(x.features, to["query"]),
-    }
-    factors = _diagonal(to["weights"].sum(0).mT.flatten(1, 2), x)
-    for name, factor, bias in zip("uv", factors, to["biases"].unbind(1), strict=True):
-        found[name] = x.u.new_empty(x.u.shape).copy_(factor.flatten(0, 1))
-        found[f"{name}_bias"] = bias[:, : len(x.u)].sum(0)
+    dprototypes = gradient_of(prototypes, to["prototypes"])
+    dfeatures = gradient_of(x.features, to["query"])
+    du, dv = (
+        x.u.new_empty(x.u.shape).copy_(factor.flatten(0, 1))
+        for factor in _diagonal(to["weights"].sum(0).mT.flatten(1, 2), x)
+    )
+    du_bias, dv_bias = (bias[:, : len(x.u)].sum(0) for bias in to["biases"].unbind(1))
+    dconv_weight = dconv_bias = None
     if x.conv_weight is not None:
         layout = direct if direct.takes(x) else winograd
-        found["conv_weight"] = layout.weight_gradient(x.conv_weight, dconv)
-        found["conv_bias"] = grad.sum((0, 1, 2, 3, 4), dtype=torch.float32)
-    return found
+        dconv_weight = layout.weight_gradient(x.conv_weight, dconv)
+        dconv_bias = grad.sum((0, 1, 2, 3, 4), dtype=torch.float32)
+    return dprototypes, dfeatures, du, dv, du_bias, dv_bias, dconv_weight, dconv_bias

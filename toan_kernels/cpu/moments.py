@@ -12,7 +12,7 @@ def _span(channels: int, width: int) -> int:
     return width if width % LANES == 0 else round_up(channels)
 
 
-def moments(x: Rows) -> tuple[Tensor, Tensor]:
+def moments_forward(x: Rows) -> tuple[Tensor, Tensor]:
     (count, channels), width = x.rows.shape, x.width
     rows = padded(x.rows)
     centre = rows[:: count // 256 | 1].mean(0)  # near the mean is near enough
@@ -23,7 +23,7 @@ def moments(x: Rows) -> tuple[Tensor, Tensor]:
     return centre[:channels] + offset, products[:channels] - offset.outer(offset)
 
 
-def moments_gradient(x: MomentsGradient) -> Tensor:
+def moments_backward(x: MomentsGradient) -> Tensor:
     rows, width = x.inputs
     out = empty_padded(*rows.shape)
     affine = padded(padded(x.slope.T).T), padded(x.offset)

@@ -38,11 +38,15 @@ def empty_gradients(x: Attention, dtype: torch.dtype) -> dict[str, Tensor]:
     return {name: empty_padded(*getattr(x, name).shape, dtype=dtype) for name in names}
 
 
-def trimmed_gradients(x: Attention, gradients: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: gradient_of(getattr(x, name), found) for name, found in gradients.items()}
+def trimmed_gradients(x: Attention, gradients: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        gradient_of(x.query, gradients["query"]),
+        gradient_of(x.key, gradients["key"]),
+        gradient_of(x.value, gradients["value"]),
+    )
 
 
-def forward(x: Attention) -> tuple[Tensor, Tensor]:
+def tomm_forward(x: Attention) -> tuple[Tensor, Tensor]:
     (batch, queries, n, _), channels = x.query.shape, x.value.shape[-1]
     dtype, stats = kernel_type(x.query), empty_statistics(x)
     out = empty_padded(batch, queries, x.ways, n, channels, dtype=dtype)
@@ -50,8 +54,11 @@ def forward(x: Attention) -> tuple[Tensor, Tensor]:
     return trimmed(out, channels, x.query.dtype), stats
 
 
-def backward(x: Attention, results: tuple[Tensor, Tensor], grad: Tensor) -> dict[str, Tensor]:
+def tomm_backward(
+    x: Attention, out: Tensor | None, statistics: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of query, key and value. Only the Triton back end reads `out`."""
     dtype = kernel_type(x.query)
     found = empty_gradients(x, dtype)
-    run("tomm_backward", attention(x, dtype), results[1], padded(grad, dtype), found, dtype=dtype)
+    run("tomm_backward", attention(x, dtype), statistics, padded(grad, dtype), found, dtype=dtype)
     return trimmed_gradients(x, found)

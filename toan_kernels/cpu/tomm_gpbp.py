@@ -10,7 +10,7 @@ from toan_kernels.inputs import AlignedRelation, Relation
 CHUNK = 1 << 22  # elements of prototypes that exist at a time, where the two run in turn
 
 
-def forward(relation: AlignedRelation) -> Tensor:
+def tomm_gpbp_forward(relation: AlignedRelation) -> Tensor:
     """The one-pass kernel is float32, so with bfloat16 products the two ops are faster apart."""
     a, x = relation
     if kernel_type(a.query) == torch.float32:
@@ -18,9 +18,9 @@ def forward(relation: AlignedRelation) -> Tensor:
     size = max(torch.get_num_threads(), CHUNK // (x.features[:, 0].numel() * a.ways))
     for first in range(0, a.query.shape[1], size):
         chunk = slice(first, first + size)
-        prototypes, _ = tomm.forward(a._replace(query=a.query[:, chunk]))
+        prototypes, _ = tomm.tomm_forward(a._replace(query=a.query[:, chunk]))
         part = x._replace(features=x.features[:, chunk])
-        found = gpbp.forward(Relation(prototypes.unflatten(3, x.features.shape[2:4]), part))
+        found = gpbp.gpbp_forward(Relation(prototypes.unflatten(3, x.features.shape[2:4]), part))
         if first == 0:
             out = empty(*a.query.shape[:2], *found.shape[2:], dtype=found.dtype)
         out[:, chunk] = found

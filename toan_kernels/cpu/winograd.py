@@ -24,7 +24,7 @@ from toan_kernels.inputs import Conv
 WEIGHT_TILES = 80  # tiles whose products take as long as transforming and reading the weights
 
 
-def slower(maps: Tensor) -> bool:
+def torch_is_faster(maps: Tensor) -> bool:
     """Whether PyTorch's conv of these maps runs on AMX tiles, which outrun float32 vectors."""
     on_tiles = instruction_set() == "amx" and torch.backends.mkldnn.is_available()
     return maps.dtype == torch.bfloat16 and on_tiles and bool(torch.backends.mkldnn.enabled)
@@ -63,7 +63,7 @@ def _transformed(weight: Tensor, order: tuple[int, ...], out_size: tuple[int, ..
     return out
 
 
-def forward_conv(
+def describe_forward(
     weight: Tensor, bias: Tensor, out: Tensor, padding: int, slope: float = 1.0, pool: bool = False
 ) -> Any:
     """The kernels' description of the conv that fills `out`."""
@@ -72,7 +72,7 @@ def forward_conv(
     return dict(weights=weights, bias=padded(bias), padding=padding, slope=slope, pool=pool)
 
 
-def backward_conv(weight: Tensor, grad: Tensor, padding: int, count: int) -> tuple[Any, Tensor]:
+def describe_backward(weight: Tensor, grad: Tensor, padding: int, count: int) -> tuple[Any, Tensor]:
     """The same for the backward pass, and room for `count` parts of the weight's gradient."""
     weights = _transformed(weight, (1, 3, 0, 2), (grad.shape[:-3].numel(), *grad.shape[-3:-1]))
     fields = dict(weights=weights, bias=None, padding=padding, slope=1.0, pool=False)
@@ -88,21 +88,19 @@ def weight_gradient(weight: Tensor, sums: Tensor) -> Tensor:
     return taps.to(weight.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def forward(x: Conv) -> Tensor:
+def conv_forward(x: Conv) -> Tensor:
     side = 2 if x.pool else 1
     height, width = ((size + 2 * x.padding - 2) // side for size in x.maps.shape[1:3])
     out = empty_padded(len(x.maps), height, width, len(x.weight))
-    conv = forward_conv(x.weight, x.bias, out, x.padding, x.slope, x.pool)
+    conv = describe_forward(x.weight, x.bias, out, x.padding, x.slope, x.pool)
     run("conv_forward", padded(x.maps), conv, out)
     return trimmed(out, len(x.weight), x.maps.dtype)
 
 
-def backward(x: Conv, _: Any, grad: Tensor) -> dict[str, Tensor]:
+def conv_backward(x: Conv, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of maps, weight and bias, for a conv with no activation or pool."""
     dmaps = empty_padded(*x.maps.shape)
-    conv, sums = backward_conv(x.weight, grad, x.padding, parts(len(x.maps)))
+    conv, sums = describe_backward(x.weight, grad, x.padding, parts(len(x.maps)))
     run("conv_backward", padded(x.maps), conv, padded(grad), dmaps, sums)
-    return {
-        "maps": gradient_of(x.maps, dmaps),
-        "weight": weight_gradient(x.weight, sums),
-        "bias": grad.sum((0, 1, 2), dtype=torch.float32),
-    }
+    dbias = grad.sum((0, 1, 2), dtype=torch.float32)
+    return gradient_of(x.maps, dmaps), weight_gradient(x.weight, sums), dbias
