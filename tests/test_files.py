@@ -1,10 +1,14 @@
 import errno
 import os
 import stat
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from toan.files import replacing
+from toan import files
+from toan.files import locked, replacing
 
 
 def write(path, content):
@@ -56,3 +60,49 @@ def test_a_pipe_is_written_to(tmp_path):
         write(pipe, b"through")
         assert reader.read() == b"through"
     assert pipe.is_fifo()
+
+
+def test_writers_at_once_leave_one_whole_file(tmp_path):
+    contents = [bytes([n]) * 50_000 for n in range(4)]
+
+    def write_and_read(content):
+        with replacing(tmp_path / "a") as file:
+            for start in range(0, len(content), 1000):
+                file.write(content[start : start + 1000])
+                file.flush()
+        return (tmp_path / "a").read_bytes()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(write_and_read, contents * 5)) <= set(contents)
+    assert os.listdir(tmp_path) == ["a"]
+
+
+ADD_ONE = """
+import runpy, sys
+files = runpy.run_path(sys.argv[1])
+for _ in range(40):
+    with files["locked"](sys.argv[2]):
+        count = int(open(sys.argv[2]).read())
+        with files["replacing"](sys.argv[2]) as file:
+            file.write(b"%d" % (count + 1))
+"""
+
+
+def test_no_change_made_under_the_lock_is_lost(tmp_path):
+    write(counter := tmp_path / "counter", b"0")
+    (link := tmp_path / "link").symlink_to(counter)
+    adders = [
+        subprocess.Popen([sys.executable, "-c", ADD_ONE, files.__file__, path])
+        for path in (counter, link, counter)
+    ]
+    assert [adder.wait() for adder in adders] == [0, 0, 0]
+    assert counter.read_bytes() == b"120"
+    assert sorted(os.listdir(tmp_path)) == ["counter", "link"]
+
+
+def test_what_a_killed_writer_left_is_taken_over(tmp_path):
+    for name in ("a.partial", ".a.lock"):
+        (tmp_path / name).write_bytes(b"stale")
+    with locked(tmp_path / "a"):
+        write(tmp_path / "a", b"new")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"new"}
