@@ -22,10 +22,12 @@ def trained(data, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def matmul_precision():
     """On CUDA a command turns TF32 on, which must not outlast its test."""
-    before = torch.get_float32_matmul_precision()
+    matmul = torch.backends.cuda.matmul
+    before = matmul.fp32_precision
     yield
-    if torch.get_float32_matmul_precision() != before:
-        torch.set_float32_matmul_precision(before)
+    if matmul.fp32_precision != before:
+        matmul.allow_tf32 = before == "tf32"
+        matmul.fp32_precision = before
 
 
 @pytest.fixture

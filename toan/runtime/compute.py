@@ -1,10 +1,12 @@
 """Where and how a model computes."""
 
 import os
+import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from toan.errors import InputError
@@ -26,31 +28,48 @@ class Compute:
     def isolated(self) -> Iterator[None]:
         """Afterwards the caller's random numbers and PyTorch's settings are as they were."""
         with ExitStack() as stack:
-            if cuda := self.device.startswith(("auto", "cuda")) and torch.cuda.is_available():
+            if self.device.startswith(("auto", "cuda")) and torch.cuda.is_available():
                 stack.enter_context(torch.cuda.device(torch.cuda.current_device()))
-                before = torch.get_float32_matmul_precision()
-                stack.callback(torch.set_float32_matmul_precision, before)
+            if not _matmul_precision_is_chosen():
+                stack.callback(_forget_matmul_precision)
             device = self.select_device()
-            stack.enter_context(torch.random.fork_rng(devices=[device] if cuda else []))
+            accelerators = [] if device.type == "cpu" else [device]
+            stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
             yield
 
     def select_device(self) -> torch.device:
+        """The device, made current, and checked against the back end."""
         BACKEND.check("backend", self.backend)
         name = self.device
         if name == "auto":
             name = "cuda" if torch.cuda.is_available() else "cpu"
-        present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
-        present += ["mps"] * torch.backends.mps.is_available()
         if name == "cuda":
             name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+        if torch.backends.mps.is_available():
+            present.append("mps")
         if name not in present:
             raise InputError(f"there is no device {name!r}; --device may be {', '.join(present)}")
         device = torch.device(name)
         if device.type == "cuda":
             torch.cuda.set_device(device)
             # cuDNN's convs use TF32 by default. This gives the ops the tensor cores too.
-            torch.set_float32_matmul_precision("high")
-        fast = self.backend in ("triton", "cpu")
-        if fast and (reason := why_not(self.backend, device, torch.float32)):
+            if not _matmul_precision_is_chosen():
+                torch.backends.cuda.matmul.allow_tf32 = True
+        has_kernels = self.backend in ("triton", "cpu")
+        if has_kernels and (reason := why_not(self.backend, device, torch.float32)):
             raise InputError(f"the {self.backend} back end can't run: {reason}")
         return device
+
+
+# PyTorch has an old switch for TF32 and a new one, and the old one's getters raise when the two
+# disagree. So we read only `fp32_precision`, and write through `allow_tf32`, which sets both.
+def _matmul_precision_is_chosen() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision != "none"
+
+
+def _forget_matmul_precision() -> None:
+    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.fp32_precision = "none"
