@@ -9,6 +9,7 @@ from toan.files import user_path
 from toan.runs import PACKAGED
 from toan.runtime.compute import Compute
 from toan.runtime.options import Option
+from toan.runtime.user_code import import_class
 from toan_kernels.backends import Backend
 
 DATA_HELP = "a folder of class folders, or CUB, Stanford Dogs, Stanford Cars or NABirds as shipped"
@@ -75,6 +76,19 @@ def add_crop(parser: argparse._ActionsContainer, default: str) -> None:
         action=argparse.BooleanOptionalAction,
         help=f"crop images to their bounding boxes ({default})",
     )
+
+
+def add_own_model(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--model",
+        metavar="FILE.py:CLASS",
+        help="the class of a run that trained a model of your own; a run holds no code",
+    )
+
+
+def own_model(args: argparse.Namespace) -> Any:
+    """The class that `--model` names, or None."""
+    return None if args.model is None else import_class(args.model)
 
 
 def add_compute(parser: argparse.ArgumentParser, graphs: bool = True) -> None:

@@ -13,8 +13,9 @@ from toan.errors import InputError
 
 @dataclass(frozen=True)
 class Option:
-    """One of `choices`, or a value of the default's type. With no default, a whole number.
+    """One of `choices`, or a value of the default's type.
 
+    With None as the default, the option may be None, and `optional` is its type otherwise.
     A number is under `below`, and at least `least`: by default 1 if it is whole, and else 0.
     """
 
@@ -23,10 +24,11 @@ class Option:
     choices: tuple[str, ...] = ()
     least: float | None = None
     below: float = math.inf
+    optional: type = int
 
     @property
     def kind(self) -> type:
-        return int if self.default is None else type(self.default)
+        return self.optional if self.default is None else type(self.default)
 
     @property
     def expected(self) -> str:
@@ -38,7 +40,8 @@ class Option:
             whole = f"a whole number of {self.lowest} or more"
             return "a positive integer" if self.lowest == 1 else whole
         start = "above 0" if self.lowest == math.ulp(0) else f"of {self.lowest:g} or more"
-        return f"a number {start}" + (f" and below {self.below:g}" * (self.below < math.inf))
+        end = f" and below {self.below:g}" if self.below < math.inf else ""
+        return f"a number {start}{end}"
 
     def allows(self, value: Any) -> bool:
         if self.choices:
@@ -61,7 +64,9 @@ class Option:
 
     @property
     def lowest(self) -> Any:
-        return int(self.kind is int) if self.least is None else self.least
+        if self.least is not None:
+            return self.least
+        return 1 if self.kind is int else 0
 
 
 class Checked:
@@ -78,4 +83,9 @@ class Checked:
 
 def check_all(options: Mapping[str, Option], values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` that are among the options, checked."""
-    return {key: options[key].check(key, value) for key, value in values.items() if key in options}
+    checked = {}
+    for name, value in values.items():
+        if option := options.get(name):
+            unset = value is None and option.default is None
+            checked[name] = None if unset else option.check(name, value)
+    return checked
