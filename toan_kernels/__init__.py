@@ -5,8 +5,9 @@ The names in `__all__` are the public interface. `toan` also builds on those of 
 
 from toan_kernels.nn import GPBP, TOMM
 from toan_kernels.ops.gpbp import gpbp
+from toan_kernels.ops.nearest import Nearest, nearest
 from toan_kernels.ops.tomm import tomm
 from toan_kernels.ops.tomm_distance import tomm_distance
 from toan_kernels.ops.tomm_gpbp import tomm_gpbp
 
-__all__ = ["GPBP", "TOMM", "gpbp", "tomm", "tomm_distance", "tomm_gpbp"]
+__all__ = ["GPBP", "TOMM", "Nearest", "gpbp", "nearest", "tomm", "tomm_distance", "tomm_gpbp"]

@@ -9,11 +9,12 @@ import functools
 import importlib
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from toan_kernels.private import constant, transformed
 
 __all__ = ["BACKENDS", "Backend", "choose", "why_not"]
 
@@ -22,8 +23,6 @@ BACKENDS: tuple[str, ...] = get_args(Backend)
 PLAIN = ("torch", "reference")
 FAST = {"cuda": "triton", "cpu": "cpu"}  # what `auto` tries on each type of device
 FAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Kernel(NamedTuple):
@@ -37,12 +36,6 @@ class Kernel(NamedTuple):
     backward: Callable[[Any, Any, Tensor], dict[str, Tensor]] | None = None
     # Whether `torch` is known to be faster on x, so that `auto` should run that.
     slower: Callable[[Any], bool] = lambda x: False
-
-
-def constant(function: Function) -> Function:
-    """As `torch.compiler.assume_constant_result`, which would take seconds to import Triton."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @functools.cache
@@ -59,12 +52,6 @@ def _why_not_importable(name: str) -> str | None:
         missing = "the C++ extension is not built" if name == "cpu" else "Triton is not installed"
         return f"{missing} ({error})"
     return None
-
-
-@constant
-def transformed() -> bool:
-    """Whether this is under `torch.func` or forward-mode derivatives, which need plain ops."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -104,4 +91,6 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 
 @constant
 def has_kernel(name: str, op: str) -> bool:
-    return name not in PLAIN and op in package(name).OPS
+    return name not in PLAIN and (
+        op in getattr(package(name), "OPS", ()) or hasattr(package(name), f"{op}_forward")
+    )

@@ -173,6 +173,18 @@ def _nested(kind: Any) -> list[tuple[str, Any]]:
     return [(n, t if hasattr(t, "_fields") else None) for n, t in kind.__annotations__.items()]
 
 
+def first_tensor(x: Any) -> Tensor:
+    """A record's first tensor, which sets the device and the type of its call."""
+    while not isinstance(x, Tensor):
+        x = x[0]
+    return x
+
+
+def contiguous(*tensors: Tensor | None) -> list[Any]:
+    """The kernels need this, and autograd and compilers may hand over tensors of any strides."""
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
 def at_least_float32(tensor: Tensor) -> Tensor:
     """The tensor in the precision of all sums and statistics."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

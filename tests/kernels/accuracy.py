@@ -102,7 +102,8 @@ def check(target, function, tensors=None, *, extreme=False, **how):
     if got["out"].dim() < tensors["query"].dim():  # distances
         assert got["out"].dtype == torch.float32
     else:
-        assert got["out"].dtype == target.dtype
+        is_nearest = getattr(function, "op", None) == "nearest"
+        assert got["out"].dtype == (torch.float32 if is_nearest else target.dtype)
         assert got["out"].movedim(-3, -1).is_contiguous(), "channels must be innermost"
     return got
 

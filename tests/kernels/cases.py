@@ -28,6 +28,8 @@ class Case:
     dropout: float = 0.0
     target: bool = True  # False: tomm_distance's default, the query
     weights: bool = True
+    k: int = 3
+    metric: str = "dot"
     bilinear_dim: int = 32
     groups: int = 2
     biases: tuple = ("u_bias", "v_bias")
@@ -38,10 +40,12 @@ class Case:
 
     def options(self, device):
         options = {}
-        if self.op != "gpbp":
+        if self.op == "nearest":
+            options.update(k=self.k, metric=self.metric)
+        elif self.op != "gpbp":
             options.update(softmax=self.softmax, scale=self.scale)
-            if self.labels is not None:
-                options.update(labels=torch.tensor(self.labels, device=device), ways=self.ways)
+        if self.op != "gpbp" and self.labels is not None:
+            options.update(labels=torch.tensor(self.labels, device=device), ways=self.ways)
         if self.mask:
             options.update(key_mask=self.key_mask().to(device))
         if self.dropout:
@@ -64,7 +68,17 @@ class Case:
         options = self.options(tensors["query"].device)
         if self.dropout:
             torch.manual_seed(self.seed)
-        return getattr(tk, self.op)(**tensors, **options, backend=backend)
+        return self.output(getattr(tk, self.op)(**tensors, **options, backend=backend))
+
+    def output(self, result):
+        """The op's differentiable result. Of `nearest`, its values with 0 for an absent match."""
+        if self.op != "nearest":
+            return result
+        return (
+            result.values.movedim(-3, -1)
+            .where(result.indices.movedim(-3, -1) >= 0, 0)
+            .movedim(-1, -3)
+        )
 
     def shapes(self):
         supports = (self.ways, self.shots) if self.labels is None else (len(self.labels),)
@@ -78,7 +92,7 @@ class Case:
                 "query": (*self.lead, self.queries, self.key_channels, *self.size),
                 "key": (*self.lead, *supports, self.key_channels, *key_size),
             }
-            if self.value:
+            if self.value and self.op != "nearest":
                 shapes["value"] = (*self.lead, *supports, self.channels, *key_size)
         if self.op == "tomm_gpbp":
             shapes["query_features"] = features
@@ -102,6 +116,8 @@ class Case:
             name: torch.randn(shape, generator=generator).double()
             for name, shape in self.shapes().items()
         }
+        if self.op == "nearest":  # on this grid no rounding decides which key wins
+            return {name: (4 * x).round().clamp(-12, 12) / 4 for name, x in tensors.items()}
         for name in {"u", "v", "conv_weight"} & tensors.keys():
             tensors[name] /= tensors[name][0].numel() ** 0.5
         if "gpbp" not in self.op or self.queries == 0:

@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 
-from toan_kernels.torch import chunks
+from toan_kernels.torch import chunks, nearest
 
 from ..triton_kernels.interpreter import speed_up
 from .accuracy import Target
@@ -56,6 +56,9 @@ def _fixture(targets):
             monkeypatch.setattr(sys.modules["toan_kernels.torch.tomm"], "FEW_KEYS", 0)
             monkeypatch.setattr(chunks, "CPU_ELEMENTS", 1)
             monkeypatch.setattr(chunks, "GPU_ELEMENTS", 1)
+            monkeypatch.setattr(nearest, "CPU_ELEMENTS", 2**11)
+            monkeypatch.setattr(nearest, "GPU_ELEMENTS", 2**11)
+            monkeypatch.setattr(nearest, "GROUP", 2)
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         before = matmul.allow_tf32, cudnn.allow_tf32
         matmul.allow_tf32 = cudnn.allow_tf32 = target.tf32

@@ -1,5 +1,6 @@
 """Checks on tensors that the ops share, and their casts under autocast."""
 
+from numbers import Integral
 from typing import Literal
 
 import torch
@@ -23,6 +24,19 @@ def expect_tensor(name: str, tensor: Tensor, like: Tensor | None = None) -> None
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
     if like is not None and tensor.device != like.device:
         raise ValueError(f"{name} is on device {tensor.device}, but query is on {like.device}")
+
+
+def is_size(value: object) -> bool:
+    """Whether this is an integer, or what a tracer puts in the place of one."""
+    if isinstance(value, int | Integral | torch.SymInt):
+        return not isinstance(value, bool)
+    return torch.jit.is_tracing() and isinstance(value, Tensor)
+
+
+def positive_size(name: str, value: int) -> int:
+    if not is_size(value) or value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}")
+    return value if isinstance(value, int | torch.SymInt | Tensor) else int(value)
 
 
 def floats(name: str, tensor: Tensor, like: Tensor | None = None) -> Tensor:

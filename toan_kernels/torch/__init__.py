@@ -4,8 +4,9 @@ The conv block's ops and the moments have no better form than the reference's.
 """
 
 from toan_kernels.torch.gpbp import gpbp
+from toan_kernels.torch.nearest import nearest_backward, nearest_forward
 from toan_kernels.torch.tomm import tomm
 from toan_kernels.torch.tomm_distance import tomm_distance
 from toan_kernels.torch.tomm_gpbp import tomm_gpbp
 
-__all__ = ["gpbp", "tomm", "tomm_distance", "tomm_gpbp"]
+__all__ = ["gpbp", "nearest_backward", "nearest_forward", "tomm", "tomm_distance", "tomm_gpbp"]

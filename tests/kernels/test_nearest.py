@@ -1,0 +1,179 @@
+"""`nearest`: the right keys in the right order, their scores and their gradients."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import toan_kernels as tk
+
+from .accuracy import assert_same_bits, assert_within_bounds, check, differentiate, relative_error
+from .cases import Case
+
+metrics = pytest.mark.parametrize("metric", ["dot", "euclidean"])
+UNEVEN = dict(labels=(2, 0, 2, 1, 2, 0), ways=3)
+ONE_PAIR = dict(queries=1, ways=1, shots=1)
+SHAPES = {
+    "k=1": dict(k=1),
+    "k=3": dict(shots=3, queries=3),
+    "k=20": dict(k=20, queries=1),
+    "labels": UNEVEN,
+    "labels-of-one-shot": dict(labels=(1, 2, 0), ways=3),
+    "leading-axes-labels-mask": dict(lead=(2, 2), queries=1, mask=True, **UNEVEN),
+    "mask": dict(mask=True, shots=1, ways=3),
+    "more-than-the-keys": dict(k=5, key_size=(1, 2), mask=True),
+    "more-than-a-shot's-keys": dict(k=10, key_size=(1, 4), **UNEVEN),
+    "one-position": dict(size=(1, 1), key_size=(1, 1), queries=5, shots=4),
+    "7x9-on-21x21": dict(size=(7, 9), key_size=(21, 21), **ONE_PAIR),
+    "21x21-on-3x3": dict(size=(21, 21), key_size=(3, 3), **ONE_PAIR),
+    "many-keys": dict(size=(1, 3), key_size=(54, 54), mask=True, queries=1, ways=1),
+    **{f"{d}-channels": dict(key_channels=d, queries=1) for d in (1, 3, 48, 640)},
+}
+
+
+def nearest(target, query, key, **options):
+    """On tokens, with the results back on the CPU."""
+    query, key = (x.to(target.device, target.dtype) for x in (query, key))
+    options = {n: x.to(target.device) if torch.is_tensor(x) else x for n, x in options.items()}
+    found = tk.nearest(query, key, layout="tokens", backend=target.backend, **options)
+    return tk.Nearest(*(x.cpu() for x in found))
+
+
+def by_sorting(query, keys, k, metric):
+    """One row's matches in a list of keys, where None is a masked key. In plain Python."""
+
+    def score(key):
+        pairs = list(zip(query.tolist(), key.tolist(), strict=True))
+        return sum(a * b if metric == "dot" else -((a - b) ** 2) for a, b in pairs)
+
+    ranked = sorted((-score(key), index) for index, key in enumerate(keys) if key is not None)
+    return [(-cost, index) for cost, index in [*ranked, *[(np.inf, -1)] * k][:k]]
+
+
+@metrics
+def test_the_reference_is_a_sort_of_each_classs_keys(metric):
+    query, key = torch.randint(-2, 3, (2, 3, 4)).double(), torch.randint(-2, 3, (5, 2, 4)).double()
+    labels, mask = torch.tensor([1, 0, 1, 2, 1]), torch.rand(5, 2) < 0.8
+    options = dict(layout="tokens", labels=labels, key_mask=mask, backend="reference")
+    values, indices = tk.nearest(query, key, k=3, metric=metric, **options)
+    for p, t, i in np.ndindex(2, 3, 3):
+        pairs = zip(key[labels == t].flatten(0, 1), mask[labels == t].flatten(), strict=True)
+        expected = by_sorting(query[p, i], [x if on else None for x, on in pairs], 3, metric)
+        assert (
+            list(zip(values[p, t, i].tolist(), indices[p, t, i].tolist(), strict=True)) == expected
+        )
+
+
+@metrics
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+def test_values_indices_and_gradients(target, metric, shape):
+    """The inputs lie on a grid, so every score is exact in every type, and ties are common."""
+    case = Case("nearest", metric=metric, **shape)
+    check(target, case)
+    tensors = target.place(case.tensors())
+    got, truth = (
+        tk.nearest(**tensors, **case.options(target.device), backend=backend)
+        for backend in (target.backend, "reference")
+    )
+    assert got.indices.dtype == torch.int64
+    assert_same_bits(got._asdict(), truth._asdict())
+
+
+@metrics
+def test_scores_that_round(target, metric):
+    """A narrower product may take either of two keys that are all but tied, and no other."""
+    query, key = (torch.randn(shape).to(target.dtype) for shape in [(2, 30, 64), (2, 2, 150, 64)])
+    got = nearest(target, query, key, k=3, metric=metric)
+    options = dict(metric=metric, layout="tokens", backend="reference")
+    every = tk.nearest(query.double(), key.double(), k=300, **options)
+    scores = every.values.gather(-1, every.indices.argsort(-1))
+    bound = 1e-3 if target.tf32 else 1e-5
+    assert relative_error(got.values, every.values[..., :3]) < bound
+    assert relative_error(got.values, scores.gather(-1, got.indices)) < bound
+    assert (got.values.diff() <= 0).all()
+
+
+@metrics
+def test_copies_of_a_key_are_found_in_order(target, metric):
+    key = torch.randn(1, 3, 401, 24)
+    copies = [5, 63, 64, 400, 401, 1202]
+    key.view(-1, 24)[copies] = best = 3 * torch.randn(24)
+    found = nearest(target, best + 0.1 * torch.randn(2, 5, 24), key, k=5, metric=metric)
+    # A library's matrix product may round a key's score by its place, and then there is no tie.
+    if target.backend == "torch" and metric == "dot":
+        assert (found.indices.diff()[found.values.diff() == 0] > 0).all()
+        assert set(found.indices.flatten().tolist()) <= set(copies)
+    else:
+        assert torch.equal(found.indices, torch.tensor(copies[:5]).expand(2, 1, 5, 5))
+
+
+@pytest.mark.parametrize("gap", [1e-2, 1e-4])
+def test_a_distance_near_zero_keeps_its_relative_accuracy(each, gap):
+    """All 200 keys are so close to the queries that |q|² + |k|² − 2 q·k would be only rounding."""
+    centre = 10 + torch.randn(32)
+    query, key = centre + gap * torch.randn(2, 9, 32), centre + gap * torch.randn(1, 2, 100, 32)
+    query[0, 0] = key[0, 1, 7]
+    got = nearest(each, query, key, k=2, metric="euclidean")
+    options = dict(k=2, metric="euclidean", layout="tokens", backend="reference")
+    truth = tk.nearest(query.double(), key.double(), **options)
+    torch.testing.assert_close(got.values.double(), truth.values, rtol=1e-5, atol=0)
+    assert got.values[0, 0, 0, 0] == 0 and got.indices[0, 0, 0, 0] == 107
+
+
+@metrics
+def test_absent_matches_are_minus_infinity_and_pass_no_gradient(each, metric):
+    query, key = (
+        torch.randn(2, 3, 8, requires_grad=True),
+        torch.randn(2, 1, 200, 8).requires_grad_(),
+    )
+    mask = torch.zeros(2, 1, 200, dtype=torch.bool)
+    mask[1, 0, 3] = True
+    values, indices = nearest(each, query, key, k=2, metric=metric, key_mask=mask)
+    assert indices[0, :, 0].tolist() == [[-1, -1], [3, -1]]
+    assert torch.equal(values == -torch.inf, indices == -1)
+    dquery, dkey = torch.autograd.grad(values, (query, key), torch.where(indices < 0, torch.nan, 1))
+    assert dquery.isfinite().all() and dkey[1, 0, 3].all() and not dkey[~mask].any()
+
+
+def test_a_large_bank(each):
+    if each.interpreted or each.large:
+        pytest.skip("too slow in the interpreter, or in tiles of a few keys")
+    bank = torch.randn(1, 1, 100_000, 16)
+    rows = torch.tensor([0, 31, 4096, 65_536, 99_999])
+    found = nearest(each, bank[0, :, rows] + 1e-3, bank, k=2, metric="euclidean")
+    assert torch.equal(found.indices[0, 0, :, 0], rows)
+
+
+def test_tokens_are_flattened_maps():
+    case = Case("nearest", lead=(2,), key_size=(3, 4), mask=True, **UNEVEN)
+    tensors, options = case.tensors(), case.options("cpu")
+    maps = tk.nearest(**tensors, **options)
+    options["key_mask"] = options["key_mask"].flatten(-2)
+    tokens = {name: x.flatten(-2).mT for name, x in tensors.items()}
+    for a, b in zip(maps, tk.nearest(**tokens, **options, layout="tokens"), strict=True):
+        assert a.shape == (2, 2, 3, 3, 5, 5) and torch.equal(a.flatten(-2).mT, b)
+
+
+def test_both_results_may_be_changed_in_place(each):
+    case = Case("nearest")
+
+    def changed(backend, **tensors):
+        values, indices = tk.nearest(**tensors, k=3, backend=backend)
+        indices.zero_()
+        return values.mul_(1)
+
+    tensors = each.place(case.tensors())
+    assert_within_bounds(*(differentiate(f, each.backend, tensors) for f in (changed, case)))
+
+
+@metrics
+def test_float64_passes_gradcheck(metric):
+    case = Case("nearest", metric=metric, size=(1, 2), key_size=(2, 2), key_channels=3, **UNEVEN)
+    leaves = [torch.randn_like(x).requires_grad_() for x in case.tensors().values()]
+
+    def values(query, key):
+        return replace(case, k=2)("auto", query=query, key=key)
+
+    assert torch.autograd.gradcheck(values, leaves, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(values, leaves, fast_mode=True)

@@ -1,0 +1,12 @@
+"""Which class each support belongs to, found without reading the offsets on the host."""
+
+import torch
+from torch import Tensor
+
+from toan_kernels.inputs import Attention, Search
+
+
+def classes_of(x: Attention | Search) -> Tensor:
+    """int64 [S], each in 0..C−1 even where the labels were never checked."""
+    supports = torch.arange(x.key.shape[1], dtype=x.offsets.dtype, device=x.key.device)
+    return torch.searchsorted(x.offsets[1:-1].contiguous(), supports, right=True)
