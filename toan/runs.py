@@ -5,10 +5,11 @@ that they don't know, but changing the meaning of a key, a tensor or a model opt
 a new FORMAT and code here that still reads the old one.
 """
 
+import inspect
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,14 +18,17 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from toan import record
 from toan.data.names import canonical, name_some
 from toan.data.splits import PARTS, Split
 from toan.errors import InputError
 from toan.files import replacing, user_path
-from toan.models import FewShotModel, create_model
+from toan.models import FewShotModel, Model, as_few_shot, create_model
+from toan.models.create import HEADS as MODELS
 from toan.models.create import set_backend
 from toan.models.encoders import CUSTOM, PAPER_IMAGE_SIZE
 from toan.runtime.compute import BACKEND
+from toan.weights import check_fit, fit, uncompiled
 
 FORMAT = 1
 CONFIG = "config.json"
@@ -32,6 +36,11 @@ WEIGHTS = "weights.safetensors"
 METRICS = "metrics.jsonl"
 PACKAGED = {name: Path(__file__).with_name("trained") / name for name in ("bitomm-cub", "toan-cub")}
 SEEN_PARTS = ("train", "val")
+
+_ORIGIN = "_toan_origin"  # the attribute of a layer that holds its Origin
+# By name, since importing torch.compile's wrapper takes a second.
+_PARALLEL = ("DataParallel", "DistributedDataParallel")
+_WRAPPERS = ("OptimizedModule", *_PARALLEL)
 
 # What every configuration holds, whatever else it does.
 _REQUIRED = {
@@ -57,7 +66,7 @@ def locate(run: str | os.PathLike[str]) -> Path:
 
 
 class Origin(NamedTuple):
-    """What a model from `load` knows of its run, so that it is tested as the run would be."""
+    """What a trained or loaded model knows of its run, so that it is tested as the run would be."""
 
     run: str
     config: dict[str, Any]
@@ -66,7 +75,44 @@ class Origin(NamedTuple):
 
 
 def origin(model: nn.Module) -> Origin | None:
-    return getattr(model, "_toan_origin", None)
+    """The run of a model, or of the first part of it that has one, with all that any part saw."""
+    marks = (vars(layer).get(_ORIGIN) for layer in model.modules())
+    found = list({id(mark): mark for mark in marks if mark is not None}.values())
+    if not found:
+        return None
+    seen = {part: sorted({c for mark in found for c in mark.seen[part]}) for part in SEEN_PARTS}
+    return found[0]._replace(seen=seen)
+
+
+def remember(
+    model: nn.Module,
+    run: str | os.PathLike[str],
+    config: dict[str, Any],
+    notes: Mapping[str, Any] | None = None,
+) -> None:
+    """Mark a model as `run`'s. `notes` are those of the run's weights, if it has been given them.
+
+    Every layer is marked, so that a wrapper, or another model built on its encoder, knows too.
+    """
+    notes = notes or {}
+    validated = notes.get("val_accuracy") is not None
+    own = {"train": config["split"]["train"], "val": config["split"]["val"] if validated else []}
+    parent = config.get("init", {})
+    seen = {p: sorted(set(map(canonical, [*own[p], *parent.get(p, ())]))) for p in SEEN_PARTS}
+    mark = Origin(os.fspath(run), config, seen, notes.get("episode"))
+    for layer in model.modules():
+        vars(layer)[_ORIGIN] = mark
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile, DataParallel or DistributedDataParallel."""
+    while type(model).__name__ in _WRAPPERS:
+        (inner,) = model.children()
+        hooks = [*model._forward_hooks, *model._forward_pre_hooks]
+        if set(hooks) - {*inner._forward_hooks, *inner._forward_pre_hooks}:
+            break  # the wrapper's own hooks are a part of the model
+        model = inner
+    return model
 
 
 def load(
@@ -74,32 +120,79 @@ def load(
     *,
     backend: str = "auto",
     backbone: nn.Module | None = None,
-    model: nn.Module | None = None,
+    model: nn.Module | type[nn.Module] | None = None,
 ) -> Any:
     """The model of a run folder, or of "bitomm-cub" or "toan-cub", on the CPU and in eval mode.
 
-    A run holds no code. If its `backbone` or its whole `model` was a module of your own, pass one
-    that is built alike: it gets the run's weights, and stays on its device.
+    A run holds no code. If its `backbone` or its whole `model` was your own, pass one that is built
+    alike: it gets the run's weights, and stays on its device. A class is built with the run's
+    arguments. A model that doesn't compute what the run's did is refused, and left as it was.
     """
     folder = locate(run)
     config = read_config(folder)
-    if model is None:
+    weights, notes = _weights_of(folder, config)
+    if model is None or isinstance(model, type):
+        if CUSTOM not in (config["model"]["name"], config["model"].get("backbone")):
+            record.check_size(config["model"], weights, folder / WEIGHTS)
         with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away
-            model = build(config, folder, backend, backbone, pretrained=False)
+            model = build(config, folder, backend, backbone, pretrained=False, own_class=model)
     elif backbone is not None or not isinstance(model, nn.Module):
         raise InputError("model must be a torch.nn.Module, and then backbone must be left out")
-    elif backend != "auto":
-        set_backend(model, BACKEND.check("backend", backend))
-    weights, notes = read_weights(folder)
-    restore(model.state_dict(), weights, folder / WEIGHTS)
-
-    own = config["split"] | ({"val": []} if notes.get("val_accuracy") is None else {})
-    parent = config.get("init", {})
-    seen = {p: sorted(set(map(canonical, [*own[p], *parent.get(p, ())]))) for p in SEEN_PARTS}
-    vars(model)["_toan_origin"] = Origin(os.fspath(run), config, seen, notes.get("episode"))
-    if not hasattr(model, "image_size"):
-        model.image_size = config["model"].get("image_size", PAPER_IMAGE_SIZE)
+    module = unwrap(model)
+    _check(module, folder, config, weights, notes)
+    if backend != "auto":
+        set_backend(module, BACKEND.check("backend", backend))
+    _adopt(module, run, config, weights, notes)
     return model.eval()
+
+
+def load_weights(run: str | os.PathLike[str], model: nn.Module) -> None:
+    """Give a run's weights to a model that they fit, whatever it computes: a start for training."""
+    config = read_config(Path(run))
+    _adopt(unwrap(model), run, config, *_weights_of(locate(run), config))
+
+
+def check_model(run: Path, model: nn.Module) -> None:
+    """Refuse a model that is not the one which `run` has trained so far. It is left as it was."""
+    if (run / WEIGHTS).exists():
+        config = read_config(run)
+        _check(unwrap(record.bare(model)), run, config, *_weights_of(run, config))
+
+
+def _check(
+    module: nn.Module,
+    folder: Path,
+    config: Mapping[str, Any],
+    weights: Mapping[str, Tensor],
+    notes: Mapping[str, Any],
+) -> None:
+    size = getattr(module, "image_size", config["model"].get("image_size"))
+    model = as_few_shot(module, size)
+    # Format 1 has no probe, only the class and the arguments. Of a wrapped model, not even those.
+    described = model.config if config["model"].get("class") in _WRAPPERS else config["model"]
+    stored = notes.get("record", {"model": described})
+    record.check(model, stored, folder / WEIGHTS, weights=weights)
+
+
+def _adopt(
+    module: nn.Module,
+    run: str | os.PathLike[str],
+    config: dict[str, Any],
+    weights: Mapping[str, Tensor],
+    notes: Mapping[str, Any],
+) -> None:
+    module.load_state_dict(fit(module, weights, locate(run) / WEIGHTS))
+    remember(module, run, config, notes)
+    if not hasattr(module, "image_size"):
+        module.image_size = config["model"].get("image_size", PAPER_IMAGE_SIZE)
+
+
+def _weights_of(folder: Path, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    weights, notes = read_weights(folder)
+    # Format 1 stored a model in a parallel wrapper under the wrapper's names.
+    if config["model"].get("class") in _PARALLEL and "record" not in notes:
+        weights = {name.removeprefix("module."): value for name, value in weights.items()}
+    return weights, notes
 
 
 def build(
@@ -108,21 +201,43 @@ def build(
     backend: str,
     backbone: nn.Module | None = None,
     pretrained: bool = True,
-) -> FewShotModel:
-    """The model that a run's configuration describes, with new weights."""
+    own_class: type[nn.Module] | None = None,
+) -> Any:
+    """The model that a run's configuration describes, with new weights.
+
+    The configuration only names a class of the user's own. Its code comes from `own_class`.
+    """
     options: dict[str, Any] = {**config["model"], "backend": backend, "pretrained": pretrained}
+    name, class_name = options.pop("name"), options.pop("class", None)
     try:
-        if options["name"] == CUSTOM:
+        if name == CUSTOM and own_class is None:
             raise InputError(
-                f"it is a {options.get('class')} of your own: in Python, pass one as the model"
+                f"it is a {class_name} of your own, and a run holds no code: pass "
+                f"--model FILE.py:{class_name}, or in Python, pass one as the model"
             )
+        if own_class is not None and own_class is not MODELS.get(name):
+            if own_class.__name__ != class_name:
+                raise InputError(f"its class is {class_name or name}, not {own_class.__name__}")
+            if not issubclass(own_class, FewShotModel):
+                return _without_arguments(own_class)
         if backbone is not None:
             if options.get("backbone") != CUSTOM:
                 raise InputError(f"its backbone is {options.get('backbone')}, so leave out yours")
             options["backbone"] = backbone
-        return create_model(**options)
+        return create_model(own_class or name, **options)
     except InputError as error:
         raise InputError(f"can't build the model of {run / CONFIG}: {error}") from None
+
+
+def _without_arguments(own_class: type[nn.Module]) -> nn.Module:
+    try:
+        inspect.signature(own_class).bind()
+    except TypeError as error:
+        raise InputError(
+            f"only a FewShotModel's arguments are recorded, and {own_class.__name__} is {error}: "
+            "in Python, build one and pass it as the model"
+        ) from None
+    return own_class()
 
 
 def read_config(run: Path) -> dict[str, Any]:
@@ -185,25 +300,36 @@ def read_weights(run: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     return read_tensors(run / WEIGHTS)
 
 
+def write_weights(
+    run: Path,
+    model: Model,
+    weights: Mapping[str, Tensor],
+    notes: Mapping[str, Any],
+    episode: Sequence[int] | None = None,
+) -> None:
+    """Write a run's chosen weights, with the record of what `model` computes from them."""
+    state = fit(record.bare(model), weights, run / WEIGHTS)
+    taken = record.take(model, weights=state, episode=episode)
+    write_tensors(run / WEIGHTS, uncompiled(weights), {**notes, "record": taken})
+
+
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors of a file, and the notes that `write_tensors` stored beside them."""
     content = path.read_bytes()  # safetensors itself opens only paths that are valid UTF-8
     try:
         tensors = safetensors.torch.load(content)
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-        return tensors, json.loads((header.get("__metadata__") or {}).get("toan", "{}"))
+        notes = json.loads((header.get("__metadata__") or {}).get("toan", "{}"))
+        if not isinstance(notes, dict):
+            raise ValueError("its notes are not a JSON object")
+        return tensors, notes
     except (safetensors.SafetensorError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
 
 
 def restore(target: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: Path) -> None:
     """Copy in place: CUDA graphs hold the target's addresses, and Adam relies on its strides."""
-    for name in sorted(target.keys() | stored.keys()):
-        want, got = (list(d[name].shape) if name in d else "absent" for d in (target, stored))
-        if want != got:
-            raise InputError(
-                f"{path} doesn't fit the model: {name} is {got} in the file and {want} in the model"
-            )
+    check_fit(target, stored, path)
     for name, tensor in target.items():
         tensor.copy_(stored[name])
 
