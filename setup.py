@@ -13,15 +13,23 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
-INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
-NEWER_SETS: dict[str, list[str]] = {}  # left out if the compiler is too old for them
+AVX2 = ["-mavx2", "-mfma"]
+AVX512 = ["-mavx512f", "-mavx512dq", "-mfma"]
+BFLOAT16 = [*AVX512, "-mavx512bw", "-mavx512vl", "-mavx512bf16", "-DTOAN_BFLOAT16"]
+AMX = [*BFLOAT16, "-mamx-tile", "-mamx-bf16", "-DTOAN_AMX"]
+BOTH = ["kernels", "nearest"]
+
+# Each set's flags, and the sources in csrc that are compiled for it.
+Sets = dict[str, tuple[list[str], list[str]]]
+INSTRUCTION_SETS: Sets = {"baseline": ([], BOTH)}
+NEWER_SETS: Sets = {}  # left out if the compiler is too old for them
 if platform.machine() == "x86_64":
-    AVX512 = ["-mavx512f", "-mavx512dq", "-mfma"]
-    BFLOAT16 = [*AVX512, "-mavx512bw", "-mavx512vl", "-mavx512bf16", "-DTOAN_BFLOAT16"]
-    INSTRUCTION_SETS |= {"avx2": ["-mavx2", "-mfma"], "avx512": AVX512}
-    NEWER_SETS["avx512_bf16"] = BFLOAT16
+    INSTRUCTION_SETS["avx2"] = AVX2, BOTH
+    INSTRUCTION_SETS["avx512"] = AVX512, BOTH
+    NEWER_SETS["avx512_vnni"] = [*AVX512, "-mavx512vnni"], ["nearest"]
+    NEWER_SETS["avx512_bf16"] = BFLOAT16, ["kernels"]
     if sys.platform == "linux":
-        NEWER_SETS["amx"] = [*BFLOAT16, "-mamx-tile", "-mamx-bf16", "-DTOAN_AMX"]
+        NEWER_SETS["amx"] = AMX, ["kernels"]
 
 # On Linux the extension shares PyTorch's OpenMP pool. Apple's compiler has no OpenMP.
 OPENMP = ["-fopenmp"] if sys.platform == "linux" else []
@@ -37,9 +45,11 @@ COMPILE = [
 LINK = ["-shared", *OPENMP, *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
 
 COMPILER = os.environ.get("CXX", "c++")
+PYTHON_HEADERS = [f"-I{sysconfig.get_path(name)}" for name in ("include", "platinclude")]
 
-# What the kernels ask of a compiler: C++17, GCC's vector types and, where it is used, OpenMP.
+# What the build needs: Python's headers, C++17, GCC's vector types and, where it is used, OpenMP.
 PROBE = """
+#include <Python.h>
 #include <optional>
 #ifdef _OPENMP
 #include <omp.h>
@@ -53,7 +63,8 @@ typedef float Vec __attribute__((vector_size(16)));
 
 def why_not(flags: list[str]) -> str | None:
     """Why the compiler can't build kernels with these flags. The probe holds none of their code."""
-    command = [*shlex.split(COMPILER), *COMPILE, *flags, "-fsyntax-only", "-x", "c++", "-"]
+    options = [*COMPILE, *PYTHON_HEADERS, *flags]
+    command = [*shlex.split(COMPILER), *options, "-fsyntax-only", "-x", "c++", "-"]
     try:
         result = subprocess.run(command, input=PROBE, capture_output=True, text=True)
     except OSError as error:
@@ -65,8 +76,9 @@ class NinjaBuild(build_ext):
     def run(self) -> None:
         if reason := why_not([]):
             self.warn(
-                "toan is installed without its CPU kernels, which need GCC or Clang; the ops will "
-                f"run on Triton or PyTorch. {reason}"
+                "toan is installed without its CPU kernels, which need GCC or Clang and Python's "
+                "headers (python3-dev on Debian and Ubuntu); the ops will run on Triton or "
+                f"PyTorch. {reason}"
             )
             self.extensions = []
         super().run()
@@ -76,16 +88,19 @@ class NinjaBuild(build_ext):
         target = Path(self.get_ext_fullpath(ext.name)).resolve()
         for directory in (folder, target.parent):
             directory.mkdir(parents=True, exist_ok=True)
-        includes = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
-        newer = {name: flags for name, flags in NEWER_SETS.items() if not why_not(flags)}
+        includes = [f"-I{pybind11.get_include()}", *PYTHON_HEADERS]
+        newer = {
+            name: (flags, sources)
+            for name, (flags, sources) in NEWER_SETS.items()
+            if not why_not(flags)
+        }
         objects = {
             "binding.o": ("binding.cpp", includes + [f"-DTOAN_HAS_{name}" for name in newer]),
             "runtime.o": ("core/runtime.cpp", []),
-            **{
-                f"{name}.o": ("kernels.cpp", [f"-DTOAN_ISA={name}", *flags])
-                for name, flags in (INSTRUCTION_SETS | newer).items()
-            },
         }
+        for name, (flags, sources) in (INSTRUCTION_SETS | newer).items():
+            for source in sources:
+                objects[f"{source}_{name}.o"] = f"{source}.cpp", [f"-DTOAN_ISA={name}", *flags]
         common = [*COMPILE, f"-I{Path('csrc').resolve()}"]
         with (folder / "build.ninja").open("w", encoding="utf-8") as file:
             writer = ninja.Writer(file)

@@ -76,6 +76,11 @@ void read(py::handle source, AttentionGradients<T>& x) {
   READ(F(query) F(key) F(value));
 }
 
+void read(py::handle source, Search& x) {
+  READ(F(query) F(key) F(first_row) F(first_key) F(offsets) F(key_mask) F(batch_rows) F(batch_keys)
+           F(query_area) F(key_area) F(k) F(euclidean));
+}
+
 void read(py::handle source, Bilinear& x) {
   READ(F(query) F(weights) F(transposed) F(biases) F(group_inputs) F(group_outputs) F(groups));
 }
@@ -115,8 +120,15 @@ py::dict functions_of(const TypedKernels<T>& kernels) {
   return functions;
 }
 
-py::dict functions_of(const Kernels& kernels) {
+py::dict functions_of(const NearestKernels& kernels) {
+  py::dict functions;
+  TOAN_NEAREST_KERNELS(FUNCTION)
+  return functions;
+}
+
+py::dict functions_of(const Kernels& kernels, const NearestKernels& nearest) {
   py::dict functions = functions_of<float>(kernels);
+  functions.attr("update")(functions_of(nearest));
   TOAN_FLOAT_KERNELS(FUNCTION)
   return functions;
 }
@@ -135,26 +147,37 @@ py::dict instruction_sets() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
     // Older compilers' __builtin_cpu_supports doesn't know these bits of leaf 7.
-    [[maybe_unused]] unsigned a, b, c, d, unused;
-    __cpuid_count(7, 0, unused, b, c, d);
-    __cpuid_count(7, 1, a, b, c, unused);
-    [[maybe_unused]] const bool has_bfloat16 = a >> 5 & 1, has_amx = d >> 22 & d >> 24 & 1;
+    constexpr unsigned kVnni = 1 << 11, kAmxBfloat16 = 1 << 22, kAmxTile = 1 << 24;  // subleaf 0
+    constexpr unsigned kBfloat16 = 1 << 5;                                          // subleaf 1
+    unsigned eax, ebx, ecx, edx;
+    __cpuid_count(7, 0, eax, ebx, ecx, edx);
+    [[maybe_unused]] const bool has_vnni = ecx & kVnni;
+    [[maybe_unused]] const bool has_amx = (edx & kAmxBfloat16) && (edx & kAmxTile);
+    __cpuid_count(7, 1, eax, ebx, ecx, edx);
+    [[maybe_unused]] const bool has_bfloat16 = eax & kBfloat16;
+
+    const NearestKernels* search = &nearest::avx512;
+#ifdef TOAN_HAS_avx512_vnni
+    if (has_vnni) search = &nearest::avx512_vnni;
+#endif
+    const py::dict float32 = functions_of(avx512, *search);
 #ifdef TOAN_HAS_amx
     constexpr int kRequestPermission = 0x1023, kTileData = 18;  // Linux lends the tiles on request
     if (has_bfloat16 && has_amx && !syscall(SYS_arch_prctl, kRequestPermission, kTileData))
-      add("amx", functions_of(avx512), functions_of(amx));
+      add("amx", float32, functions_of(amx));
 #endif
-    // Intel's vdpbf16ps is slower than its float32 FMA. A dict keeps a key's first place.
-    if (__builtin_cpu_is("intel")) add("avx512", functions_of(avx512));
+    // Intel's vdpbf16ps is slower than its float32 FMA, so there avx512 comes before avx512_bf16.
+    const bool intel = __builtin_cpu_is("intel");
+    if (intel) add("avx512", float32);
 #ifdef TOAN_HAS_avx512_bf16
-    if (has_bfloat16) add("avx512_bf16", functions_of(avx512), functions_of(avx512_bf16));
+    if (has_bfloat16) add("avx512_bf16", float32, functions_of(avx512_bf16));
 #endif
-    add("avx512", functions_of(avx512));
+    if (!intel) add("avx512", float32);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-    add("avx2", functions_of(avx2));
+    add("avx2", functions_of(avx2, nearest::avx2));
 #endif
-  add("baseline", functions_of(baseline));
+  add("baseline", functions_of(baseline, nearest::baseline));
   return sets;
 }
 

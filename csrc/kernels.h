@@ -36,6 +36,19 @@ struct AttentionGradients {
   Array<T> query, key, value;
 };
 
+// A piece of a call of `nearest`. The call's rows [B, P, n] and keys [B, S, m] are each counted
+// along one axis, and `query` and `key` hold those from `first_row` and `first_key` on.
+struct Search {
+  Floats query, key;  // [rows, d], [keys, d]
+  Index first_row, first_key;
+  Array<std::int32_t> offsets;   // [C + 1]
+  Array<bool> key_mask;          // [B, S, m], of the whole call
+  Index batch_rows, batch_keys;  // P·n and S·m
+  Index query_area, key_area;    // n and m
+  Index k;
+  bool euclidean;
+};
+
 // U and V as block-diagonal matrices, so that a vector of outputs may straddle groups.
 struct Bilinear {
   Floats query;       // [Q, h, w, c]
@@ -97,6 +110,12 @@ struct Conv {
   KERNEL(gpbp_direct_backward, Floats prototypes, Bilinear, Array<BFloat16> taps,             \
          Array<BFloat16> grad, BilinearGradients)
 
+#define TOAN_NEAREST_KERNELS(KERNEL)                                                      \
+  KERNEL(nearest_search, Search, Array<std::int64_t> ranks)                               \
+  KERNEL(nearest_results, Array<std::int64_t> ranks, Floats values)                       \
+  KERNEL(nearest_query_gradient, Search, Array<std::int64_t> indices, Floats grad, Floats) \
+  KERNEL(nearest_key_gradient, Search, Array<std::int64_t> indices, Floats grad, Floats)
+
 #define TOAN_FIELD(name, ...) void (*name)(__VA_ARGS__, int threads);
 
 template <class T>
@@ -118,8 +137,41 @@ extern const Kernels baseline, avx2, avx512;
 extern const TypedKernels<BFloat16> avx512_bf16;
 extern const AmxKernels amx;
 
+struct NearestKernels {
+  TOAN_NEAREST_KERNELS(TOAN_FIELD)
+};
+
+namespace nearest {
+extern const NearestKernels baseline, avx2, avx512, avx512_vnni;
+}
+
 // Runs task(context, i, thread) for each i below `tasks`, on at most `threads` threads.
 void parallel_for(Index tasks, int threads, void (*task)(void*, Index, int), void* context);
+
+// Mutexes for any number of things, which share them by their numbers modulo `count`.
+class Locks {
+ public:
+  explicit Locks(Index count);
+  Locks(const Locks&) = delete;
+  ~Locks();
+
+ private:
+  friend class Locked;
+  struct Mutex;
+  const Index count_;
+  Mutex* const mutexes_;
+};
+
+// Holds the mutex of one thing while it lives.
+class Locked {
+ public:
+  Locked(Locks& locks, Index thing);
+  Locked(const Locked&) = delete;
+  ~Locked();
+
+ private:
+  Locks::Mutex& mutex_;
+};
 
 // Cache-line-aligned memory. Running out of it is a Python exception, so threads allocate none.
 class Buffer {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <thread>
 #include <vector>
@@ -35,6 +36,16 @@ void parallel_for(Index tasks, int threads, void (*task)(void*, Index, int), voi
   for (auto& other : others) other.join();
 #endif
 }
+
+struct alignas(64) Locks::Mutex : std::mutex {};
+
+Locks::Locks(Index count) : count_(count), mutexes_(new Mutex[count]) {}
+Locks::~Locks() { delete[] mutexes_; }
+
+Locked::Locked(Locks& locks, Index thing) : mutex_(locks.mutexes_[thing % locks.count_]) {
+  mutex_.lock();
+}
+Locked::~Locked() { mutex_.unlock(); }
 
 constexpr std::align_val_t kCacheLine{64};
 

@@ -99,7 +99,58 @@ INLINE float sum_of_lanes(Vec x) {
   return x[0];
 }
 
-// Gives b if either is NaN.
+// Lane i of the result joins all lanes of x[i], for kLanes vectors, each in the same order.
+template <class Join>
+INLINE Vec reduce_each(const Vec* x, Join join) {
+  Vec y[kLanes / 2];
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  UNROLL for (int i = 0; i < 4; ++i)
+    y[i] = join(_mm256_permute2f128_ps(x[i], x[i + 4], 0x20),
+                _mm256_permute2f128_ps(x[i], x[i + 4], 0x31));
+  auto merge = [=](Vec a, Vec b) INLINED {
+    return join(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+  };
+#else
+  auto merge = [=](Vec a, Vec b) INLINED {
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    return join(zip<0>(a, b, lanes), zip<1>(a, b, lanes));
+  };
+  UNROLL for (int i = 0; i < kLanes / 2; ++i) y[i] = merge(x[i], x[i + kLanes / 2]);
+#endif
+  UNROLL for (int half = kLanes / 4; half > 0; half /= 2)
+    UNROLL for (int i = 0; i < half; ++i) y[i] = merge(y[i], y[i + half]);
+  return y[0];
+}
+
+INLINE Vec sum_of_each(const Vec* x) {
+  return reduce_each(x, [](Vec a, Vec b) INLINED { return a + b; });
+}
+
+// Bit i is set unless a[i] < b[i], and so also where either is NaN.
+INLINE std::uint32_t lanes_not_below(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLT_UQ));
+#elif defined(__x86_64__)
+  return _mm_movemask_ps(_mm_cmpnlt_ps(a, b));
+#else
+  const Mask bits = ~(a < b) & Mask{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
+// These two give b if either is NaN.
+INLINE Vec min(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_min_ps(0xFFFF, a, b);
+#elif defined(__AVX2__)
+  return _mm256_min_ps(a, b);
+#else
+  return a < b ? a : b;
+#endif
+}
+
 INLINE Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)
   return _mm512_maskz_max_ps(0xFFFF, a, b);

@@ -38,16 +38,28 @@ struct Chunks {
         d(in.key.shape[3]),
         c(in.value.shape[3]) {}
 
+  // A wholly masked shot counts as absent.
+  Index present_shots(Index batch, Index way) const {
+    const Range shots{in.offsets.data[way], in.offsets.data[way + 1]};
+    if (!in.key_mask.data) return shots.size();
+    Index present = 0;
+    for (Index shot = shots.begin; shot < shots.end; ++shot) {
+      const bool* mask = in.key_mask.data + (batch * per_batch + shot) * positions;
+      if (__builtin_memchr(mask, true, positions)) ++present;
+    }
+    return present;
+  }
+
   template <class Visit>
   void for_chunks(Index batch, Index way, Visit visit) const {
     const Index first = in.offsets.data[way], shots = in.offsets.data[way + 1] - first;
     const Index count = ceil_div(shots, max(1, in.joint ? shots : kChunkKeys / positions));
+    const float weight = in.joint ? 1 : 1.f / max(1, present_shots(batch, way));
     for (Index i = 0, before = 0; i < count; ++i) {
       const Range part = part_of(shots, count, i);
       const Index keys = part.size() * positions, support = first + part.begin;
       visit(Chunk{batch * per_batch + support, batch * held.size() + support - held.begin, keys,
-                  before, in.joint ? keys : positions, in.joint ? 1 : 1.f / shots, i == 0,
-                  i + 1 == count});
+                  before, in.joint ? keys : positions, weight, i == 0, i + 1 == count});
       before += round_up(keys, kPad);
     }
   }

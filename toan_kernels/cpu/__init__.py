@@ -16,6 +16,7 @@ from toan_kernels.cpu.conv_block import (
 )
 from toan_kernels.cpu.gpbp import gpbp_backward, gpbp_forward
 from toan_kernels.cpu.moments import moments_backward, moments_forward
+from toan_kernels.cpu.nearest import nearest_backward, nearest_forward
 from toan_kernels.cpu.runtime import fma_peak, instruction_sets
 from toan_kernels.cpu.tomm import tomm_backward, tomm_forward
 from toan_kernels.cpu.tomm_distance import tomm_distance_backward, tomm_distance_forward
@@ -34,6 +35,8 @@ __all__ = [
     "layout",
     "moments_backward",
     "moments_forward",
+    "nearest_backward",
+    "nearest_forward",
     "normalise_backward",
     "normalise_forward",
     "stem_backward",

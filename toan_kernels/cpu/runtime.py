@@ -55,8 +55,8 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return out
 
 
-def zeros(*shape: int) -> Tensor:
-    return empty(*shape).zero_()
+def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return empty(*shape, dtype=dtype).zero_()
 
 
 def round_up(count: int, multiple: int = LANES) -> int:

@@ -1,0 +1,86 @@
+// `nearest`, backward: it touches k keys for each row and class. One task owns each row or key of a
+// gradient and adds to it in a fixed order, so the bits do not depend on the number of threads.
+#pragma once
+
+#include "nearest/layout.h"
+
+namespace toan {
+namespace {
+
+using Indices = Array<std::int64_t>;
+
+// Calls visit(row, key, gradient) on the matches of up to kTile rows among some keys of one class.
+template <class Visit>
+INLINE void for_matches(const Layout& in, Indices indices, Floats grad, Index batch, Index way,
+                        Range rows, const Index* places, Range keys, Visit visit) {
+  if (keys.size() == 0) return;
+  const Index first_key = in.class_keys(batch, way).begin, shift = in.class_shift(way);
+  const Index lowest = keys.begin - first_key, end = keys.end - first_key;
+  for (Index i = 0; i < rows.size(); ++i)
+    for (Index at = places[i] + shift; at < places[i] + shift + in.k; ++at)
+      if (const Index index = indices.data[at]; index >= lowest && index < end)
+        visit(rows.begin + i, first_key + index, grad.data[at]);
+}
+
+// Adds to `gradient` that of the score of `own` and `other` in `own`, times `factor`.
+INLINE void add_gradient(const Layout& in, float* gradient, const float* own, const float* other,
+                         float factor) {
+  const Index d = in.d;
+  if (in.euclidean) {
+    for (Index j = 0; j < d; j += kLanes)
+      add_to(gradient + j, (load(other + j) - load(own + j)) * (2 * factor));
+  } else {
+    for (Index j = 0; j < d; j += kLanes) add_to(gradient + j, load(other + j) * factor);
+  }
+}
+
+// Adds to `dquery`, which is shaped as x.query.
+void nearest_query_gradient(Search x, Indices indices, Floats grad, Floats dquery, int threads) {
+  const Layout in{x};
+  const Range batches = in.batches();
+  const Index tiles = ceil_div(min(in.batch_rows, in.all_rows.size()), kTile);
+  parallel(batches.size() * tiles, threads, [&](Index task, int) {
+    const Index batch = batches.begin + task / tiles;
+    const Index first = in.rows_of(batch).begin + task % tiles * kTile;
+    const Range rows = overlap(in.rows_of(batch), {first, first + kTile});
+    Index places[kTile];
+    in.find_places(rows, places);
+    for (Index way = 0; way < in.ways; ++way) {
+      const Range keys = overlap(in.class_keys(batch, way), in.all_keys);
+      for_matches(in, indices, grad, batch, way, rows, places, keys,
+                  [&](Index row, Index key, float factor) INLINED {
+                    add_gradient(in, dquery.data + (row - in.first_row) * in.d, in.query_at(row),
+                                 in.key_at(key), factor);
+                  });
+    }
+  });
+}
+
+// Adds to `dkey`, which is shaped as x.key. With few classes, several tasks read each one's matches
+// and take those of their own part of its keys.
+void nearest_key_gradient(Search x, Indices indices, Floats grad, Floats dkey, int threads) {
+  const Layout in{x};
+  const Range batches = in.batches();
+  const Index classes = batches.size() * in.ways;
+  if (classes == 0) return;
+  const Index parts = ceil_div(threads, classes);
+  parallel(classes * parts, threads, [&](Index task, int) {
+    const Index batch = batches.begin + task / parts / in.ways, way = task / parts % in.ways;
+    const Range all = overlap(in.class_keys(batch, way), in.all_keys), rows = in.rows_of(batch);
+    const Range part = part_of(all.size(), parts, task % parts);
+    const Range keys{all.begin + part.begin, all.begin + part.end};
+    for (Index first = rows.begin; keys.size() > 0 && first < rows.end; first += kTile) {
+      const Range tile{first, min(rows.end, first + kTile)};
+      Index places[kTile];
+      in.find_places(tile, places);
+      for_matches(in, indices, grad, batch, way, tile, places, keys,
+                  [&](Index row, Index key, float factor) INLINED {
+                    add_gradient(in, dkey.data + (key - in.first_key) * in.d, in.key_at(key),
+                                 in.query_at(row), factor);
+                  });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace toan

@@ -1,0 +1,60 @@
+// Where the rows, keys and results of a Search lie. A row is one position of one query. Rows and
+// keys are counted over all batches of the whole call, of which the Search may hold only a piece.
+#pragma once
+
+#include "core/tasks.h"
+
+namespace toan {
+namespace {
+
+constexpr Index kTile = 64;  // rows that are searched together: one bit each in a 64-bit mask
+
+constexpr Range overlap(Range a, Range b) {
+  const Index begin = max(a.begin, b.begin);
+  return {begin, max(begin, min(a.end, b.end))};
+}
+
+struct Layout : Search {
+  const Index d = query.shape[1], ways = offsets.shape[0] - 1;
+  const Range all_rows{first_row, first_row + query.shape[0]};
+  const Range all_keys{first_key, first_key + key.shape[0]};
+
+  // The batches that have both rows and keys here.
+  Range batches() const {
+    return overlap({all_rows.begin / batch_rows, ceil_div(all_rows.end, batch_rows)},
+                   {all_keys.begin / batch_keys, ceil_div(all_keys.end, batch_keys)});
+  }
+
+  Range rows_of(Index batch) const {
+    return overlap(all_rows, {batch * batch_rows, (batch + 1) * batch_rows});
+  }
+
+  Range keys_of(Index batch) const {
+    return overlap(all_keys, {batch * batch_keys, (batch + 1) * batch_keys});
+  }
+
+  // All of a class's keys, also those outside this piece. A result's index counts from the first.
+  Range class_keys(Index batch, Index way) const {
+    const Index first = batch * batch_keys;
+    return {first + offsets.data[way] * key_area, first + offsets.data[way + 1] * key_area};
+  }
+
+  const float* query_at(Index row) const { return query.data + (row - first_row) * d; }
+  const float* key_at(Index index) const { return key.data + (index - first_key) * d; }
+  bool present(Index index) const { return !key_mask.data || key_mask.data[index]; }
+
+  // Sets where each row's results for class 0 start in [B, P, C, n, k].
+  void find_places(Range rows, Index* places) const {
+    Index image = rows.begin / query_area, position = rows.begin % query_area;
+    for (Index i = 0; i < rows.size(); ++i) {
+      places[i] = (image * ways * query_area + position) * k;
+      if (++position == query_area) position = 0, ++image;
+    }
+  }
+
+  // What to add to those places for another class.
+  Index class_shift(Index way) const { return way * query_area * k; }
+};
+
+}  // namespace
+}  // namespace toan

@@ -1,0 +1,298 @@
+// `nearest`, forward. A task takes a block of keys, which stays in the L2 cache, past many tiles of
+// rows. The only state between tasks is each row's best k, held as ranks in the output itself.
+#pragma once
+
+#include "nearest/best.h"
+#include "nearest/exact.h"
+#include "nearest/layout.h"
+
+// The filter needs integer products that are faster than float32's.
+#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
+#define TOAN_FILTER
+#include "nearest/filter.h"
+#endif
+
+namespace toan {
+namespace {
+
+constexpr Index kSegmentKeys = 1152;  // whose estimates for a tile are held at once
+constexpr Index kRunKeys = 48;        // that the exhaustive search takes past a tile's rows at once
+constexpr Index kFewRows = 8;         // for which encoding a key costs more than scoring it
+
+// The keys of one class in a block, or some of them, without those that are masked.
+struct Segment {
+  Index way;
+  Index first_key;           // `keys` count from here
+  Index first_index;         // the index that this key would have in a result
+  const std::int32_t* keys;  // in order
+  Index count;
+#ifdef TOAN_FILTER
+  EncodedKeys encoded{};  // with no groups if the segment is searched exhaustively
+#endif
+};
+
+template <bool kEuclidean>
+class Searcher {
+ public:
+  Searcher(const Layout& in, Rank* ranks, Locks& locks, Index block_keys, Arena& arena)
+      : in_(in),
+        ranks_(ranks),
+        locks_(locks),
+        keys_(arena.take<std::int32_t>(block_keys)),
+        segments_(arena.take<Segment>(min(block_keys, in.ways + block_keys / kSegmentKeys + 1))),
+        pairs_(arena.take<Pair>(kMostPairs)),
+        scores_(arena.take(kMostPairs))
+#ifdef TOAN_FILTER
+        ,
+        filter_(in, block_keys * 5 / 4 + 2 * kLanes, min(block_keys, kSegmentKeys), arena)
+#endif
+  {
+  }
+
+  void search(Index batch, Range rows, Range block) {
+    const Index present = cut_into_segments(batch, block);
+    if (present == 0) return;
+    [[maybe_unused]] const bool filters = encode_keys(rows, block, present);
+    for (Index first = rows.begin; first < rows.end; first += kTile) {
+      rows_ = {first, min(rows.end, first + kTile)};
+      in_.find_places(rows_, places_);
+#ifdef TOAN_FILTER
+      if (filters) filter_.load_rows(rows_);
+#endif
+      for (Index i = 0; i < segment_count_; ++i) search_tile(segments_[i]);
+    }
+  }
+
+ private:
+  // A row of the tile and a key of the segment.
+  struct Pair {
+    std::uint16_t row, key;
+  };
+  static constexpr Index kBatchPairs = 512;  // that are scored, and then offered, together
+  static constexpr Index kMostPairs = kBatchPairs + kTile * kTileRows + kLanes;
+
+  const Layout& in_;
+  Rank* const ranks_;
+  Locks& locks_;
+  std::int32_t* const keys_;
+  Segment* const segments_;
+  Pair* const pairs_;
+  float* const scores_;
+#ifdef TOAN_FILTER
+  Filter filter_;
+#endif
+  Index segment_count_ = 0;
+  Range rows_{};              // the tile's
+  Index places_[kTile] = {};  // of its rows' results
+  float floors_[kTile] = {};  // each row's k-th best score when it was last read, or NaN
+
+  // Returns how many keys are present.
+  Index cut_into_segments(Index batch, Range block) {
+    Index present = 0;
+    segment_count_ = 0;
+    for (Index way = 0; way < in_.ways; ++way) {
+      const Range all = in_.class_keys(batch, way), here = overlap(all, block);
+      std::int32_t* keys = keys_ + present;
+      Index count = 0;
+      for (Index key = here.begin; key < here.end; ++key)
+        if (in_.present(key)) keys[count++] = key - block.begin;
+      for (Index i = 0, parts = ceil_div(count, kSegmentKeys); i < parts; ++i) {
+        const Range part = part_of(count, parts, i);
+        segments_[segment_count_++] = {way, block.begin, block.begin - all.begin, keys + part.begin,
+                                       part.size()};
+      }
+      present += count;
+    }
+    return present;
+  }
+
+  // Encodes the segments for which the filter pays, and returns whether there are any.
+  bool encode_keys([[maybe_unused]] Range rows, [[maybe_unused]] Range block,
+                   [[maybe_unused]] Index present) {
+    bool any = false;
+#ifdef TOAN_FILTER
+    if (rows.size() <= kFewRows || in_.d > kMostChannels) return false;
+    const Index fewest = 2 * kGroup * (min(in_.k, kSmallK) + 1);
+    for (Segment* segment = segments_; segment < segments_ + segment_count_; ++segment) {
+      if (segment->count < fewest) continue;
+      if (!any) filter_.begin(rows, block.begin, keys_, present);
+      segment->encoded = filter_.add_keys(block.begin, segment->keys, segment->count);
+      any = true;
+    }
+#endif
+    return any;
+  }
+
+  const float* key_at(const Segment& segment, Index key) const {
+    return in_.key_at(segment.first_key + segment.keys[key]);
+  }
+
+  Rank* class_ranks(const Segment& segment) const { return ranks_ + in_.class_shift(segment.way); }
+
+  // Tasks with other blocks of the same class update the same ranks.
+  Index lock_of(const Segment& segment) const {
+    return rows_.begin / kTile * in_.ways + segment.way;
+  }
+
+  void read_floors(const Segment& segment) {
+    const Rank* ranks = class_ranks(segment);
+    const Locked locked(locks_, lock_of(segment));
+    for (Index row = 0; row < rows_.size(); ++row) floors_[row] = score_of(ranks[places_[row]]);
+  }
+
+  // Takes the first `count` of `pairs_`, with their `scores_`, into the rows' best.
+  void offer(const Segment& segment, Index count) {
+    if (count == 0) return;
+    Rank* const ranks = class_ranks(segment);
+    const Index k = in_.k, first_index = segment.first_index;
+    const Locked locked(locks_, lock_of(segment));
+    for (Index first = 0; first < count; first += kLanes) {
+      const Bits scores = ordered(load(scores_ + first));
+      for (Index i = 0; i < min(kLanes, count - first); ++i) {
+        const Pair pair = pairs_[first + i];
+        const Rank rank = rank_of(scores[i], first_index + segment.keys[pair.key]);
+        keep_best(ranks + places_[pair.row], k, rank);
+      }
+    }
+  }
+
+  void search_tile(const Segment& segment) {
+    std::uint64_t exhaustive = ~std::uint64_t(0) >> (kTile - rows_.size());  // a mask of rows
+#ifdef TOAN_FILTER
+    if (segment.encoded.groups) exhaustive = search_filtered(segment);
+#endif
+    if (exhaustive) search_exhaustively(segment, exhaustive);
+  }
+
+#ifdef TOAN_FILTER
+  // Returns the mask of the rows that it has not searched.
+  std::uint64_t search_filtered(const Segment& segment) {
+    read_floors(segment);
+    Index count = 0;
+    Pair* const pairs = pairs_;
+    const std::uint64_t left =
+        filter_.select(segment.encoded, floors_, [&](Index group, std::uint64_t rows) INLINED {
+          for (; rows; rows &= rows - 1) {  // each set bit
+            const std::uint16_t row = __builtin_ctzll(rows);
+            UNROLL for (int i = 0; i < kGroup; ++i) {
+              const std::uint16_t key = group * kGroup + i;
+              pairs[count] = {row, key};  // kept only if `count` moves on, which spares a branch
+              count += filter_.passes(key, row) ? 1 : 0;
+            }
+          }
+          if (count >= kBatchPairs) score_and_offer(segment, count), count = 0;
+        });
+    score_and_offer(segment, count);
+    return left;
+  }
+
+  __attribute__((noinline)) void score_and_offer(const Segment& segment, Index count) {
+    for (Index first = 0; first < count; first += kLanes) {
+      const float *queries[kLanes], *keys[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const Pair pair = pairs_[min(first + i, count - 1)];
+        queries[i] = in_.query_at(rows_.begin + pair.row), keys[i] = key_at(segment, pair.key);
+      }
+      store(scores_ + first, score_pairs<kEuclidean>(queries, keys, in_.d));
+    }
+    offer(segment, count);
+  }
+#endif
+
+  __attribute__((noinline)) void search_exhaustively(const Segment& segment, std::uint64_t mask) {
+    std::uint16_t rows[kTile];
+    Index row_count = 0;
+    for (; mask; mask &= mask - 1) rows[row_count++] = __builtin_ctzll(mask);  // each set bit
+    read_floors(segment);
+    for (Index first = 0; first < segment.count; first += kRunKeys) {
+      const Range run{first, min(segment.count, first + kRunKeys)};
+      const float* keys[kRunKeys];
+      for (Index i = 0; i < kRunKeys; ++i) keys[i] = key_at(segment, min(first + i, run.end - 1));
+      Index count = 0;
+      bool offered = false;
+      for (Index i = 0; i < row_count; i += kGridRows) {
+        const Index grid_rows = min(kGridRows, row_count - i);
+        count = i == 0 ? search_run<true>(run, keys, rows + i, grid_rows, count)
+                       : search_run<false>(run, keys, rows + i, grid_rows, count);
+        if (count >= kBatchPairs || (count > 0 && i + kGridRows >= row_count))
+          offer(segment, count), count = 0, offered = true;
+      }
+      if (offered) read_floors(segment);
+    }
+  }
+
+  // Appends the pairs that reach their row's floor to the `count` there are, and returns the total.
+  // The first rows to meet a run of keys prefetch them.
+  template <bool kPrefetches>
+  Index search_run(Range run, const float* const* keys, const std::uint16_t* rows, Index row_count,
+                   Index count) {
+    const float* queries[kGridRows];
+    Vec floors;
+    for (Index r = 0; r < kGridRows; ++r)
+      queries[r] = in_.query_at(rows_.begin + rows[min(r, row_count - 1)]);
+    std::uint32_t real_lanes = 0;
+    for (int i = 0; i < kLanes; ++i) {
+      floors[i] = floors_[rows[min(i % kGridRows, row_count - 1)]];
+      if (i % kGridRows < row_count) real_lanes |= 1u << i;
+    }
+    const Index d = in_.d, ahead = kPrefetches ? round_up(ceil_div(1024, d), kGridKeys) * d : 0;
+    float scores[kRunKeys * kGridRows];
+    for (Index i = 0; i < run.size(); i += kGridKeys)
+      score_grid<kEuclidean>(queries, keys + i, d, ahead, scores + i * kGridRows);
+    const Index size = run.size() * kGridRows;
+    for (Index first = 0; first < size; first += kLanes) {
+      std::uint32_t lanes = lanes_not_below(load(scores + first), floors) & real_lanes;
+      for (; lanes; lanes &= lanes - 1) {  // each set bit
+        const Index at = first + __builtin_ctz(lanes);
+        if (at >= size) break;
+        pairs_[count] = {rows[at % kGridRows], std::uint16_t(run.begin + at / kGridRows)};
+        scores_[count++] = scores[at];
+      }
+    }
+    return count;
+  }
+};
+
+// How many keys a task takes: whole classes where they are small enough, and equally many each.
+inline Index block_size(const Layout& in, Index keys) {
+  constexpr Index kBlockChannels = 384 << 10;  // their codes take half of a small L2 cache or more
+  const Index most = min(max(kBlockChannels / in.d, kRunKeys), 1 << 13);
+  const Index class_keys = max(1, in.batch_keys / in.ways);
+  if (class_keys > most) return ceil_div(class_keys, ceil_div(class_keys, most));
+  const Index blocks = ceil_div(keys, most / class_keys * class_keys);
+  return round_up(ceil_div(keys, blocks), class_keys);
+}
+
+template <bool kEuclidean>
+void search(const Layout& in, Rank* ranks, int threads) {
+  const Range batches = in.batches();
+  if (batches.size() == 0) return;
+  const Index keys = min(in.batch_keys, in.all_keys.size());
+  const Index tiles = ceil_div(min(in.batch_rows, in.all_rows.size()), kTile);
+  const Index block_keys = block_size(in, keys), blocks = ceil_div(keys, block_keys);
+  // Each part of the rows encodes a block's keys again, so there are only enough to share the work.
+  const Index wanted_tasks = threads == 1 ? 1 : min(8, max(1, tiles / 8)) * threads;
+  const Index parts = min(tiles, ceil_div(wanted_tasks, batches.size() * blocks));
+  Locks locks(8 * threads);
+  parallel(
+      batches.size() * blocks * parts, threads,
+      [&](Arena& arena) { return Searcher<kEuclidean>(in, ranks, locks, block_keys, arena); },
+      [&](Index task, Searcher<kEuclidean>& searcher) {
+        const Index batch = batches.begin + task / (blocks * parts);
+        const Range rows = in.rows_of(batch), owned = part_of(tiles, parts, task % parts);
+        const Range keys = in.keys_of(batch);
+        const Index first_key = keys.begin + task / parts % blocks * block_keys;
+        searcher.search(
+            batch, overlap(rows, {rows.begin + owned.begin * kTile, rows.begin + owned.end * kTile}),
+            overlap(keys, {first_key, first_key + block_keys}));
+      });
+}
+
+// Takes these keys into these rows' `ranks`, [B, P, C, n, k], which start as zeros.
+void nearest_search(Search x, Array<std::int64_t> ranks, int threads) {
+  Rank* best = reinterpret_cast<Rank*>(ranks.data);
+  x.euclidean ? search<true>({x}, best, threads) : search<false>({x}, best, threads);
+}
+
+}  // namespace
+}  // namespace toan

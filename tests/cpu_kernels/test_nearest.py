@@ -1,0 +1,160 @@
+"""The C++ search: how it cuts its work, and that its integer filter never loses a match."""
+
+import pytest
+import torch
+
+from toan_kernels import cpu, reference
+from toan_kernels.cpu import nearest
+from toan_kernels.inputs import Search
+
+from ..kernels.accuracy import relative_error
+
+pytestmark = pytest.mark.usefixtures("float32_set")
+both_metrics = pytest.mark.parametrize("euclidean", [False, True], ids=["dot", "euclidean"])
+
+
+def search(query, key, k, euclidean, shots=None, mask=None):
+    """`shots` has each class's number of supports; by default all are one class."""
+    offsets = torch.tensor([0, *(shots or [key.shape[1]])]).cumsum(0).int()
+    return Search(query, key, offsets, mask, 0, k, euclidean)
+
+
+def in_float64(x):
+    return x._replace(query=x.query.double(), key=x.key.double())
+
+
+def integers(*shape, most=20):
+    """Their scores are exact in float32, and often tie."""
+    return torch.randint(-most, most + 1, shape).float()
+
+
+def assert_same_as_reference(x):
+    values, indices = cpu.nearest_forward(x)
+    true_values, true_indices = reference.nearest(in_float64(x))
+    assert torch.equal(indices, true_indices)
+    torch.testing.assert_close(values.double(), true_values, rtol=0, atol=0, equal_nan=True)
+    return indices
+
+
+# The query's shape, the key's, each class's shots, and k.
+CUTS = {
+    "one-row": ((1, 1, 1, 32), (1, 1, 333, 32), None, 2),
+    "few-rows": ((1, 1, 7, 16), (1, 3, 900, 16), None, 1),
+    "ragged-tiles": ((2, 3, 37, 48), (2, 6, 31, 48), (1, 3, 2), 3),
+    "segments": ((1, 1, 21, 16), (1, 1, 2500, 16), None, 8),
+    "blocks": ((1, 2, 9, 640), (1, 7, 200, 640), (6, 1), 4),
+    "heap": ((1, 1, 20, 16), (1, 2, 1300, 16), None, 50),
+    "too-few-keys": ((1, 2, 9, 16), (1, 5, 3, 16), (1, 4), 10),
+    "many-classes": ((1, 1, 70, 16), (1, 40, 25, 16), (1,) * 40, 1),
+    "padded-channels": ((1, 2, 33, 5), (1, 2, 100, 5), (1, 1), 3),
+}
+
+
+@both_metrics
+@pytest.mark.parametrize("cut", CUTS.values(), ids=CUTS)
+@pytest.mark.parametrize("masked", [False, True], ids=["plain", "masked"])
+def test_cuts(set_threads, euclidean, cut, masked):
+    set_threads(3)
+    query, key, shots, k = integers(*cut[0]), integers(*cut[1]), *cut[2:]
+    mask = torch.rand(key.shape[:-1]) < 0.7 if masked else None
+    x = search(query, key, k, euclidean, shots, mask)
+    indices = assert_same_as_reference(x)
+
+    grad, wide = torch.randn(indices.shape), in_float64(x)
+    leaves = wide.query.requires_grad_(), wide.key.requires_grad_()
+    truth = torch.autograd.grad(reference.nearest(wide)[0], leaves, grad.double())
+    gradients = cpu.nearest_backward(x, indices, grad)
+    assert max(map(relative_error, gradients, truth)) < 1e-6
+
+    set_threads(1)
+    assert all(map(torch.equal, cpu.nearest_backward(x, indices, grad), gradients))
+
+
+def _near_ties(query, key):
+    return query, key[:, :, :40].repeat(1, 1, 15, 1) * (1 + 1e-6 * torch.randn_like(key))
+
+
+def _one_huge_channel(query, key):
+    scales = torch.ones(query.shape[-1])
+    scales[3] = 300
+    return query * scales, key * scales
+
+
+def _errors_that_add_up(query, key):
+    """Every 8-bit code of a key rounds the same way, and the queries point along that error."""
+    codes = torch.randint(-1, 2, key.shape) + 0.49 * torch.randn_like(key[..., :1]).sign()
+    codes[..., 0] = 127
+    codes[:, :, 1::2] = -codes[:, :, ::2]
+    query = 1 + 0.01 * query
+    query[..., 0] = 0
+    return query, codes
+
+
+HARD = {
+    "normal": lambda q, k: (q, k),
+    "near-ties": _near_ties,
+    "far-from-the-origin": lambda q, k: (q + 1000, k + 1000),
+    "centres-apart": lambda q, k: (q - 30, k + 50),
+    "lengths-vary": lambda q, k: (q * q[..., :1].exp() ** 4, k * k[..., :1].exp() ** 2),
+    "sparse": lambda q, k: (q.sub(1.5).relu(), k.sub(1.5).relu()),
+    "low-rank": lambda q, k: (q[..., :2] @ k[0, 0, :2], k[..., :2] @ k[0, 0, :2]),
+    "one-huge-channel": _one_huge_channel,
+    "errors-that-add-up": _errors_that_add_up,
+    "squares-underflow": lambda q, k: (q * 1e10, k * 1e-30),
+    "products-underflow": lambda q, k: (q * 1e-21, k * 1e-21),
+    "products-overflow": lambda q, k: (q * 4e18, k * 4e18),
+}
+
+
+@both_metrics
+@pytest.mark.parametrize("change", HARD.values(), ids=HARD)
+@pytest.mark.parametrize("k", [1, 3])
+def test_the_filter_changes_no_bit(euclidean, change, k):
+    """Calls with a few rows score every key in float32."""
+    query, key = change(torch.randn(1, 1, 72, 64), torch.randn(1, 4, 600, 64))
+    x = search(query, key, k, euclidean, (1, 3))
+    parts = [cpu.nearest_forward(x._replace(query=few)) for few in query.split(4, 2)]
+    for got, exhaustive in zip(cpu.nearest_forward(x), zip(*parts, strict=True), strict=True):
+        torch.testing.assert_close(got, torch.cat(exhaustive, 3), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_distance_near_zero_keeps_its_relative_accuracy():
+    key = 100 * torch.randn(1, 1, 500, 96)
+    query = key[:, :, :40] + 1e-3 * torch.randn(1, 1, 40, 96)
+    values, indices = cpu.nearest_forward(search(query, key, 1, True))
+    assert indices.flatten().tolist() == list(range(40))
+    truth = -(query.double() - key[:, :, :40]).square().sum(-1).flatten()
+    torch.testing.assert_close(values.flatten().double(), truth, rtol=1e-6, atol=0)
+
+
+@both_metrics
+@pytest.mark.parametrize("spoilt", ["query", "key", "masked key"])
+def test_a_nan_ranks_first_and_spoils_nothing_else(euclidean, spoilt):
+    query, key = integers(1, 1, 40, 32), integers(1, 2, 200, 32)
+    mask = torch.ones(1, 2, 200, dtype=torch.bool)
+    (query if spoilt == "query" else key)[0, 0, 17, 5] = -torch.nan
+    mask[0, 0, 17] = spoilt != "masked key"
+    assert_same_as_reference(search(query, key, 3, euclidean, (1, 1), mask))
+
+
+@both_metrics
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_inputs_that_need_a_copy_are_taken_in_pieces(monkeypatch, euclidean, dtype):
+    query, key = integers(3, 2, 45, 20).to(dtype), integers(3, 3, 70, 20).to(dtype)
+    x = search(query, key, 3, euclidean, (2, 1), torch.rand(3, 3, 70) < 0.8)
+    indices = assert_same_as_reference(x)
+    grad = integers(*indices.shape, most=2)
+    whole = cpu.nearest_backward(x, indices, grad)
+    monkeypatch.setattr(nearest, "PIECE", 32 * 130)  # pieces then end within batches and classes
+    assert_same_as_reference(x)
+    assert all(map(torch.equal, cpu.nearest_backward(x, indices, grad), whole))
+    assert [gradient.dtype for gradient in whole] == [dtype, dtype]
+
+
+def test_unchecked_labels_may_leave_a_class_empty_and_a_support_out():
+    x = search(integers(1, 1, 20, 16), integers(1, 3, 60, 16), 2, False, (0, 2))
+    values, indices = cpu.nearest_forward(x)
+    assert values[:, :, 0].eq(-torch.inf).all() and indices[:, :, 0].eq(-1).all()
+    assert torch.equal(indices[:, :, 1:], reference.nearest(x._replace(offsets=x.offsets[1:]))[1])
+    _, dkey = cpu.nearest_backward(x, indices, torch.ones_like(values))
+    assert dkey[:, :2].any() and not dkey[:, 2].any()
