@@ -29,8 +29,10 @@ from toan_kernels.inputs import (
 def tomm(x: Attention) -> Tensor:
     """Eq. 6."""
     logits = at_least_float32(torch.einsum("bpid,bsjd->bpisj", x.query, x.key) * x.scale)
+    value = x.value
     factors = None  # of the weights, after the softmax
     if x.key_mask is not None:
+        value = value.masked_fill(~x.key_mask[..., None], 0)  # its gradients could overflow
         mask = x.key_mask[:, None, None]
         # Not −inf: a softmax with no key left must stay finite until its factors make it 0.
         logits, factors = logits.masked_fill(~mask, torch.finfo(logits.dtype).min), mask
@@ -51,7 +53,7 @@ def tomm(x: Attention) -> Tensor:
             weights = scores.softmax(-1) / shots[:, None, None, :, None, None]
         if factors is not None:
             weights = weights * factors[..., supports, :].unflatten(3, (ways, -1))
-        values = x.value[:, supports].unflatten(1, (ways, -1))
+        values = value[:, supports].unflatten(1, (ways, -1))
         return torch.einsum("bpitkj,btkjc->bptic", weights.to(values), values)
 
     if x.shots:

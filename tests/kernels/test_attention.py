@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import toan_kernels as tk
 
-from .accuracy import assert_same_bits, assert_within_bounds, check, differentiate
+from .accuracy import assert_same_bits, assert_within_bounds, check, differentiate, relative_error
 from .cases import Case
 
 both_ops = pytest.mark.parametrize("op", ["tomm", "tomm_distance"])
@@ -50,6 +50,71 @@ def test_a_softmax_with_no_key_gives_zeros_and_zero_gradients(target, softmax):
 
     got = check(target, masked, tensors)
     assert not any(x.any() for x in (got["out"][:, 1], got["dkey"][1], got["dvalue"][1]))
+
+
+@both_ops
+@pytest.mark.parametrize("labelled", [False, True], ids=["grid", "labels"])
+def test_a_wholly_masked_shot_counts_as_absent(target, op, labelled):
+    """Padding uneven shots gives what leaving those shots out gives, in each episode."""
+    case = Case(op, lead=(2,), queries=3, shots=3, target=False, weights=False)
+    present = (
+        torch.tensor([[[1, 0, 0], [1, 1, 1]], [[0, 1, 1], [0, 0, 1]]], device=target.device) > 0
+    )
+    labels = torch.arange(6, device=target.device) // 3
+    function = getattr(tk, op)
+
+    def padded(backend, query, key, value):
+        if backend == "reference":
+            episodes = zip(query, key, value, present, strict=True)
+            return torch.stack(
+                [
+                    function(q, k[on], v[on], labels=labels[on.flatten()], backend=backend)
+                    for q, k, v, on in episodes
+                ]
+            )
+        mask = present[..., None, None].expand(-1, -1, -1, 5, 5)
+        if not labelled:
+            return function(query, key, value, key_mask=mask, backend=backend)
+        key, value, mask = (x.flatten(1, 2) for x in (key, value, mask))
+        return function(query, key, value, key_mask=mask, labels=labels, backend=backend)
+
+    check(target, padded, case.tensors())
+
+
+def test_the_reference_counts_a_wholly_masked_shot_as_absent():
+    query, key = torch.randn(2, 4, 8), torch.randn(1, 2, 4, 8)
+    mask = torch.tensor([[[False] * 4, [True] * 4]])
+    padded = tk.tomm(query, key, key_mask=mask, layout="tokens", backend="reference")
+    torch.testing.assert_close(padded, tk.tomm(query, key[:, 1:], layout="tokens"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("keys", [64, 65])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_types_do_not_round_their_logits(each, dtype, keys, autocast):
+    """The logits lie near 72, where bfloat16 counts in halves."""
+    if each.interpreted and dtype == torch.bfloat16:
+        pytest.skip("the interpreter computes bfloat16 wrongly")
+    query, key = 3 + torch.randn(2, 9, 64), 3 + torch.randn(2, 1, keys, 64)
+    tensors = [x.to(each.device, dtype) for x in (query, key, torch.randn(2, 1, keys, 64))]
+    truth = tk.tomm(*(x.double() for x in tensors), layout="tokens", backend="reference")
+    with torch.autocast(each.device, dtype, enabled=autocast):
+        got = tk.tomm(*tensors, layout="tokens", backend=each.backend)
+    assert got.dtype == dtype and relative_error(got, truth) < torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_large_masked_values_do_not_overflow_a_gradient(each, create_graph):
+    case = Case("tomm_distance", mask=True, value=False, target=False, weights=False)
+    tensors = replace(each, dtype=torch.float16).place(case.tensors())
+    query, mask = tensors["query"].requires_grad_(), case.key_mask()[:, :, None].to(each.device)
+
+    def gradient(backend, padding):
+        out = case(backend, query=query, key=tensors["key"].masked_fill(~mask, padding))
+        return torch.autograd.grad(out.sum(), query, create_graph=create_graph)[0]
+
+    for backend in (each.backend, "reference"):
+        assert torch.equal(gradient(backend, -1e4), gradient(backend, 0))
 
 
 def test_a_masked_key_with_the_highest_logit_takes_no_part(target):

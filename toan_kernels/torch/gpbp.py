@@ -3,26 +3,27 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from toan_kernels.backends import transformed
-from toan_kernels.inputs import Bilinear, Relation, needs_gradient, wide
+from toan_kernels.inputs import Bilinear, Relation, at_least_float32, needs_gradient
+from toan_kernels.private import transformed
 from toan_kernels.reference import convolve
 from toan_kernels.torch.chunks import chunk_size, in_chunks
 
 
 def gpbp(x: Relation) -> Tensor:
-    b, (batch, queries, ways, height, width, _) = x.bilinear, x.prototypes.shape
+    b, (batch, _, ways, height, width, _) = x.bilinear, x.prototypes.shape
     if b.conv_weight is None:
         return relate(x.prototypes, b)
     size = chunk_size(b.features, batch * ways * height * width * b.u.shape[0])
     u, v, weight = b.u, b.v, b.conv_weight.movedim(1, -1).contiguous().movedim(-1, 1)
-    if size < queries and needs_gradient(u, v, weight):  # the chunks' gradients are summed in these
-        u, v, weight = wide(u), wide(v), wide(weight)
+    # The chunks' gradients are summed in these.
+    if size is not None and needs_gradient(u, v, weight):
+        u, v, weight = map(at_least_float32, (u, v, weight))
 
     def chunk(_: int, prototypes: Tensor, features: Tensor) -> Tensor:
         z = relate(prototypes, b._replace(features=features, u=u, v=v))
         return convolve(z, weight, b.conv_bias, b.padding)
 
-    return in_chunks(chunk, size, x.prototypes, b.features, remake=size < queries)
+    return in_chunks(chunk, size, x.prototypes, b.features, remake=size is not None)
 
 
 def relate(prototypes: Tensor, x: Bilinear) -> Tensor:
