@@ -23,14 +23,13 @@ from toan.data.names import canonical, name_some
 from toan.data.splits import PARTS, Split
 from toan.errors import InputError
 from toan.files import replacing, user_path
-from toan.models import FewShotModel, Model, as_few_shot, create_model
-from toan.models.create import HEADS as MODELS
+from toan.models import MODELS, FewShotModel, Model, as_few_shot, create_model, from_format_1
 from toan.models.create import set_backend
 from toan.models.encoders import CUSTOM, PAPER_IMAGE_SIZE
 from toan.runtime.compute import BACKEND
 from toan.weights import check_fit, fit, uncompiled
 
-FORMAT = 1
+FORMAT = 2
 CONFIG = "config.json"
 WEIGHTS = "weights.safetensors"
 METRICS = "metrics.jsonl"
@@ -278,6 +277,8 @@ def read_config(run: Path) -> dict[str, Any]:
         or type(config["data"].get("fingerprints", {})) is not dict
     ):
         raise InputError(f"{path} is damaged: a seed is no integer, or data.fingerprints no object")
+    if version == 1:
+        config |= {"format": FORMAT, "model": from_format_1(config["model"])}
     return config
 
 

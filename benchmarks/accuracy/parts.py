@@ -13,7 +13,6 @@ import torch
 import toan
 from toan import runs
 from toan.data.splits import PARTS
-from toan.models.create import find_head
 from toan.training.settings import FAST_LR
 
 # RelationNet has GPBP's comparator and no product, so it shows which of the two helps.
@@ -35,7 +34,9 @@ def measure(name: str, seed: int, args: argparse.Namespace) -> list[float] | Non
     split = {part: split[part] for part in PARTS}
     options = {"backbone": parent.encoder, "image_size": parent.image_size, "freeze_backbone": True}
     torch.manual_seed(seed)
-    model = toan.create_model(name, **options, **find_head(name).fast_options)
+    if name in ("toan", "relationnet+gpbp"):
+        options["bilinear_dim"] = 128
+    model = toan.create_model(name, **options)
     if any(p.requires_grad for p in model.parameters()):
         settings = {"recipe": "fast", "episodes": args.episodes, "seed": seed, "val_episodes": 0}
         out = args.out / f"{name}-{seed}"

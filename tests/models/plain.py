@@ -3,6 +3,8 @@
 Only the weights come from the model under test.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -17,6 +19,9 @@ def block(layers, x, padding, pool, slope=0.0):
 
 def encode(model, images):
     x, layers = 2 * images - 1, model.encoder.backbone
+    if model.config["name"] == "bifrn":
+        mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[:, :, None, None]
+        x = (images - mean) / std
     if model.config["backbone"].startswith("conv4"):
         for i, layer in enumerate(layers):
             x = block(layer, x, 1, i < 3 or model.config["backbone"] == "conv4")
@@ -76,7 +81,10 @@ def loss_and_logits(model, support, labels, query, query_labels, trained_shots):
         if name == "bitomm":
             logits = bitomm(model, classes, query)
         else:
-            logits = torch.stack([HEADS[name](model, s, q) for q in query for s in classes])
+            head = HEADS[name]
+            if name == "bifrn":
+                head = partial(head, mean_shots=len(support) / ways)
+            logits = torch.stack([head(model, s, q) for q in query for s in classes])
         return F.cross_entropy(logits.view(-1, ways), query_labels), logits.view(-1, ways)
     relate, score = model.relate, model.score
 
@@ -125,8 +133,9 @@ def loss_and_logits(model, support, labels, query, query_labels, trained_shots):
         else:
             z = torch.cat([a, b], 1)
         padding = int(z.shape[-1] < 10)
-        z = block(score.block2, block(score.block1, z, padding, True), padding, True)
-        logits = regress(score, z * 576 / 12_544 if name == "sosn" else z)
+        for layers in score.blocks if name == "sosn" else (score.block1, score.block2):
+            z = block(layers, z, padding, True)
+        logits = regress(score, z)
     logits = logits.view(queries, ways)
 
     if name.startswith(("protonet", "matchingnet", "dn4", "cosine")):

@@ -51,19 +51,19 @@ def crosstransformers(model, shots, query):
     return -(prototype - model.value(q)).square().sum() / len(q)
 
 
-def bifrn(model, shots, query):
+def bifrn(model, shots, query, mean_shots):
     layer, attention = model.refine, model.refine.self_attn
 
     def fsrm(x):
         x = rows(x) + model.positions
-        inputs = F.linear(x, attention.in_proj_weight, attention.in_proj_bias).chunk(3, 1)
+        inputs = F.linear(layer.pre_norm(x), attention.in_proj_weight).chunk(3, 1)
         x = layer.norm1(x + attention.out_proj(attend(*inputs)))
-        return layer.norm2(x + layer.linear2(F.gelu(layer.linear1(x))))
+        return layer.norm(x + layer.linear2(F.gelu(layer.linear1(x))))
 
     sq, sk, sv = model.project(torch.cat([fsrm(shot) for shot in shots])).chunk(3, 1)
     qq, qk, qv = model.project(fsrm(query)).chunk(3, 1)
     of_query = (attend(qq, sk, sv) - qv).square().sum()
-    of_shots = (attend(sq, qk, qv) - sv).square().sum() / len(shots)
+    of_shots = (attend(sq, qk, qv) - sv).square().sum() * mean_shots / len(shots)
     distance = model.weights[0] * of_query + model.weights[1] * of_shots
     return -model.temperature * distance / query.numel()
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from toan.models import MODELS, base, create_model, encoders
+from toan.models import MODELS, blocks, create_model, encoders
 
 from . import plain
 from .episodes import episode, error, gradients, small
@@ -124,7 +124,7 @@ def test_a_parametrised_comparator_conv_is_called():
 
 @torch.no_grad()
 def test_blocks_are_not_cut_under_a_hook_or_for_a_replaced_part(monkeypatch):
-    monkeypatch.setattr(base, "CPU_BLOCK", 1)
+    monkeypatch.setattr(blocks, "CPU_BLOCK", 1)
     monkeypatch.setattr(encoders, "CPU_PIXELS", 1)
     model, sizes = small(image_size=26).eval(), []
     support, query, _ = episode(model, 3, 1, 4)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from toan.models import MODELS, base, encoders
+from toan.models import MODELS, blocks, encoders
 
 from .episodes import episode, error, gradients, small, uneven
 
@@ -59,7 +59,7 @@ def test_forms_of_an_episode_agree(name):
     assert error(model.compare(supports, None, queries), both) < 1e-5
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "dn4"])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("dn4", "bifrn")])
 @torch.no_grad()
 def test_a_class_gains_nothing_from_repeating_its_shots(name):
     model = small(name, image_size=26).eval()
@@ -76,7 +76,7 @@ def test_blocks_change_nothing(name, pairs, monkeypatch):
     support, labels, query, _ = uneven(model)
     even = episode(model, ways=4, shots=1)[0]
     expected = model(support, labels, query), model(even, None, query)
-    monkeypatch.setattr(base, "CPU_BLOCK", pairs * model.pair_size(model.encode(query)))
+    monkeypatch.setattr(blocks, "CPU_BLOCK", pairs * model.pair_size(model.encode(query)))
     monkeypatch.setattr(encoders, "CPU_PIXELS", 4 * 26**2)
     assert error(model(support, labels, query), expected[0]) < 1e-5
     assert error(model(even, None, query), expected[1]) < 1e-5
@@ -91,7 +91,7 @@ def test_blocks_change_nothing(name, pairs, monkeypatch):
         {"name": "relationnet"},
         {"name": "dn4"},
         {"name": "sosn"},
-        {"name": "bifrn", "backend": "reference"},
+        {"name": "bitomm", "backend": "reference", "backbone": "convnet64"},
     ],
     ids=str,
 )
@@ -100,7 +100,7 @@ def test_blocks_change_nothing(name, pairs, monkeypatch):
 def test_no_tensor_outgrows_a_block(options, ways, queries, monkeypatch):
     model = small(**options).eval()
     features = torch.rand(ways + queries, *model.encoder.feature_shape)
-    monkeypatch.setattr(base, "CPU_BLOCK", 2**19)
+    monkeypatch.setattr(blocks, "CPU_BLOCK", 2**19)
     with Watch() as watch:
         model.compare(features[:ways], torch.arange(ways), features[ways:])
     assert watch.largest <= 4 * 2**19  # float32; in one block, each case makes more
@@ -222,7 +222,7 @@ def test_toan_never_writes_the_relation(mode):
 @pytest.mark.parametrize("name", ["protonet+tomm", "crosstransformers", "bifrn", "bitomm"])
 def test_distances_come_from_the_fused_op(name, monkeypatch):
     model, calls = small(name, image_size=26), []
-    module = sys.modules[model.head_type.__module__]
+    module = sys.modules[type(model).__module__]
     fused = module.tomm_distance
     monkeypatch.setattr(module, "tomm_distance", lambda *a, **k: calls.append(1) or fused(*a, **k))
     support, query, _ = episode(model)

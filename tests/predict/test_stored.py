@@ -53,7 +53,7 @@ def test_format_1_opens_and_is_what_we_write(backbones, colours, file):
 
     classifier.save(file)
     with safe_open(file, "pt") as saved:
-        assert json.loads(saved.metadata()["toan"]) == NOTES
+        assert json.loads(saved.metadata()["toan"]) == NOTES | {"classifier": 2}
         assert set(saved.keys()) == set(TENSORS)
         for name, tensor in TENSORS.items():
             torch.testing.assert_close(saved.get_tensor(name), tensor, rtol=0, atol=0)
@@ -96,7 +96,7 @@ def test_a_label_that_would_come_back_changed_is_refused(label, trained, support
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"classifier": 2}, "format 2.*upgrade"),
+        ({"classifier": 3}, "format 3.*upgrade"),
         ({"classifier": None}, "not a saved classifier"),
         ({"labels": None}, "lacks 'labels'"),
         ({"classes": ["red"]}, "labels don't match"),

@@ -69,7 +69,7 @@ def test_format_1_is_evaluated_and_unknown_keys_are_ignored(toan, data, tmp_path
 
 def test_a_new_run_holds_all_that_format_1_did(trained):
     config = runs.read_config(trained)
-    assert config["format"] == FORMAT_1["config"]["format"]
+    assert config["format"] == runs.FORMAT
     for section in ("training", "data", "split"):
         assert config[section].keys() >= FORMAT_1["config"][section].keys()
     files = {path.name for path in trained.iterdir()} - {"tensorboard"}
@@ -134,7 +134,7 @@ def edit(change):
         (lambda run: os.truncate(run / "weights.safetensors", 0), "safetensors is damaged"),
         (lambda run: os.truncate(run / "weights.safetensors", 99_999), "safetensors is damaged"),
         (lambda run: torch.save({}, run / "weights.safetensors"), "safetensors is damaged"),
-        (edit(lambda c: c.update(format=2, model=None)), "has format 2.*upgrade toan"),
+        (edit(lambda c: c.update(format=3, model=None)), "has format 3.*upgrade toan"),
         (edit(lambda c: c.pop("split")), "split is missing"),
         (edit(lambda c: c["split"].update(test=3)), "split.test is missing or not a list"),
         (edit(lambda c: c["model"].update(later=1)), "config.json.*no option 'later'"),

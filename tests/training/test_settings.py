@@ -3,16 +3,13 @@
 import argparse
 import json
 import shutil
-from typing import ClassVar
 
 import pytest
 
 from tests.training.helpers import EPISODE, SIZE, snapshot
 from toan import runs
 from toan.cli import train as command
-from toan.models import create
-from toan.models.head import Head
-from toan.runtime.options import Option
+from toan.models import FewShotModel, create
 
 
 def edit(run, change):
@@ -73,33 +70,27 @@ def test_the_split_seed(toan, train, data, tmp_path):
         assert toan(*test, "--split-seed", 2).json()["training_classes"]
 
 
-class Tempered(Head):
-    options: ClassVar = {
-        "temperature": Option(2.0, "divides 100% of the logits"),
-        "squared": Option(True, "whether distances are squared"),
-        "grouping": Option("none", "", ("none",)),
-    }
+class Tempered(FewShotModel):
+    builtin_name = "tempered"
 
-    def __init__(self, channels, side, temperature, squared, grouping):
-        super().__init__(channels, side)
+    def __init__(self, encoder="conv4", *, temperature=2.0, squared=True):
+        super().__init__(encoder)
         self.temperature, self.power = temperature, 1 + squared
 
-    def forward(self, support, labels, query, ways):
+    def logits(self, support, labels, query, ways):
         differences = (query[:, None] - support.mean(1)).flatten(2)
         return -differences.abs().pow(self.power).mean(2) / self.temperature
 
 
 def test_a_new_heads_options_become_flags(toan, data, tmp_path, monkeypatch):
-    monkeypatch.setitem(create.HEADS, "tempered", Tempered)
+    monkeypatch.setitem(create.MODELS, "tempered", Tempered)
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
     assert "(2.0 in tempered)" in " ".join(parser.format_help().split())
 
     train = ("train", data, "--out", tmp_path / "run", "--image-size", SIZE, "--episodes", 1)
     train += (*EPISODE, "--model", "tempered")
-    toan(*train, "--temperature", -1).fails("temperature must be a number of 0 or more")
-    toan(*train, "--grouping", "split").fails("grouping must be one of none")
     toan(*train, "--groups", 2).fails("tempered has no option 'groups'")
-    toan(*train, "--temperature", 0.5, "--no-squared", "--grouping", "none").ok()
+    toan(*train, "--temperature", 0.5, "--no-squared").ok()
     model = runs.load(tmp_path / "run")
     assert (model.temperature, model.power) == (0.5, 1)

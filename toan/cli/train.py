@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from toan.cli import flags
 from toan.evaluation.protocol import SPLIT_SEED
+from toan.models import ENCODER_OPTIONS, MODELS, default_backbone, model_options
 from toan.models.backbones import BACKBONES
-from toan.models.create import ENCODER_OPTIONS, HEADS
 from toan.runtime.options import Option
 from toan.training.api import train
 from toan.training.settings import INTERVALS, Settings
@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     model = parser.add_argument_group("model")
-    model.add_argument("--model", choices=HEADS, help="(toan)")
-    backbones = _defaults({name: head.default_backbone for name, head in HEADS.items()})
+    model.add_argument("--model", choices=MODELS, help="(toan)")
+    backbones = _defaults({name: default_backbone(head) for name, head in MODELS.items()})
     model.add_argument("--backbone", help=f"{', '.join(BACKBONES)} or timm:NAME ({backbones})")
     flags.add_options(model, ENCODER_OPTIONS)
     _add_head_options(model)
@@ -42,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _add_head_options(parser: argparse._ActionsContainer) -> None:
     """One flag for each name. It takes what any head would, and the chosen head then checks it."""
     owners: dict[str, dict[str, Option]] = defaultdict(dict)
-    for model, head in HEADS.items():
-        for name, option in head.options.items():
+    for model, head in MODELS.items():
+        for name, option in model_options(head).items():
             owners[name][model] = option
     for name, options in owners.items():
         choices = dict.fromkeys(c for option in options.values() for c in option.choices)

@@ -1,7 +1,26 @@
-"""A model is an encoder and a head. `toan.py` is the place to start reading."""
+"""Every model is a subclass of `FewShotModel`. `toan.py` is the place to start reading."""
 
+from toan.models.align import class_means
 from toan.models.base import FewShotModel
-from toan.models.create import MODELS, create_model
+from toan.models.create import MODELS, create_model, find_model, set_backend
 from toan.models.foreign import Foreign, Model, as_few_shot
+from toan.models.format_1 import from_format_1
+from toan.models.options import ENCODER_OPTIONS, default_backbone, model_options
+from toan.models.toan import TOAN
 
-__all__ = ["MODELS", "FewShotModel", "Foreign", "Model", "as_few_shot", "create_model"]
+__all__ = [
+    "ENCODER_OPTIONS",
+    "MODELS",
+    "TOAN",
+    "FewShotModel",
+    "Foreign",
+    "Model",
+    "as_few_shot",
+    "class_means",
+    "create_model",
+    "default_backbone",
+    "find_model",
+    "from_format_1",
+    "model_options",
+    "set_backend",
+]

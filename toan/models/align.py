@@ -5,55 +5,33 @@ prototypes [P, C, c, h, w], aligned to each query. Those here return [C, c, h, w
 queries share.
 """
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from toan.errors import InputError
-from toan.models.head import Head, has_kernels
+from toan.models.backbones import init_convs
+from toan.models.blocks import has_kernels
 from toan.models.layout import vectors
-from toan.runtime.options import Option
+from toan.models.options import check_options
 from toan_kernels import TOMM
-from toan_kernels.nn import wide
-
-TOMM_OPTIONS = {
-    "embedding": Option("shared", "TOMM's d", ("shared", "separate", "none")),
-    "key_channels": Option(64, "c', the width of the attention's queries and keys"),
-}
+from toan_kernels.nn import at_least_float32
 
 
-class WithTOMM(Head):
-    """A head that aligns with `make_tomm`."""
-
-    options = TOMM_OPTIONS
-    align: Any
-
-    @classmethod
-    def configure(cls, given: Mapping[str, Any]) -> dict[str, Any]:
-        options = super().configure(given)
-        if options.get("embedding") == "none":
-            if "key_channels" in given:
-                raise InputError(
-                    "key_channels is the width of d, which embedding='none' leaves out"
-                )
-            del options["key_channels"]
-        return options
-
-    def takes_thinned_supports(self) -> bool:
-        return isinstance(self.align, TOMM)
-
-
-def make_tomm(channels: int, embedding: str, key_channels: int | None = None) -> TOMM:
-    return TOMM(channels, key_channels, shared=embedding != "separate")
+def make_tomm(channels: int, embedding: str, key_channels: int) -> TOMM:
+    check_options(embedding=embedding, key_channels=key_channels)
+    if embedding != "none":
+        return init_convs(TOMM(channels, key_channels, shared=embedding == "shared"))
+    if key_channels != 64:  # the default
+        raise InputError("key_channels is the width of d, which embedding='none' leaves out")
+    return TOMM(channels, key_channels=None)
 
 
 def tomm_size(align: nn.Module, query: Tensor) -> int:
     """A pair's prototype, or its attention matrix if that is written and larger."""
     channels, positions = query.shape[-3], query.shape[-2:].numel()
-    written = isinstance(align, TOMM) and not has_kernels(align.backend, query)
-    return positions * max(channels, positions * written)
+    if isinstance(align, TOMM) and not has_kernels(align.backend, query):
+        return positions * max(channels, positions)
+    return positions * channels
 
 
 class ClassMean(nn.Module):
@@ -90,11 +68,12 @@ class ClassSum(ClassMean):
 
 
 def class_means(values: Tensor, labels: Tensor | None, ways: int | None) -> Tensor:
-    """[C, K, ...], or [S, ...] with labels [S] -> [C, ...]."""
+    """The mean of each class's shots: [C, K, ...], or [S, ...] with labels [S] -> [C, ...]."""
     if labels is None:
         return values.mean(1)
-    assert ways is not None
-    rows = wide(values).flatten(1)
+    if ways is None:
+        ways = int(labels.max()) + 1
+    rows = at_least_float32(values).flatten(1)
     sums = rows.new_zeros(ways, rows.shape[1]).index_add(0, labels, rows)
     means = (sums / count_shots(labels, ways)[:, None]).to(values.dtype)
     return means.unflatten(1, values.shape[1:])

@@ -1,8 +1,9 @@
 """The backbones that train from scratch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
+from typing import TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,6 +14,18 @@ LEAKY_SLOPE = 0.2
 RESNET12_SLOPE = 0.1
 
 Backbone = tuple[nn.Sequential, int, int]  # its layers, and their output's channels and side
+Backbones = Mapping[str, Callable[[int], Backbone]]  # by name, each a function of the image size
+Layers = TypeVar("Layers", bound=nn.Module)
+
+
+def init_convs(layers: Layers) -> Layers:
+    """Start every conv in `layers` as RelationNet's code does: N(0, 2 / fan_out), no bias."""
+    for layer in layers.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+    return layers
 
 
 def convnet(width: int, image_size: int) -> Backbone:
@@ -65,12 +78,21 @@ def resnet12(image_size: int) -> Backbone:
     return nn.Sequential(*blocks), 640, image_size // 16
 
 
-# TOAN's Table VIII, then those of later papers.
-BACKBONES: dict[str, Callable[[int], Backbone]] = {
-    f"{family.__name__}{width}": partial(family, width)
-    for family in (convnet, resnet)
-    for width in (64, 128, 256, 512)
-} | {"conv4": conv4, "conv4-s8": partial(conv4, pools=3), "resnet12": resnet12}
+WIDTHS = (64, 128, 256, 512)
+BACKBONES: Backbones = {
+    # TOAN's Table VIII.
+    **{f"convnet{width}": partial(convnet, width) for width in WIDTHS},
+    **{f"resnet{width}": partial(resnet, width) for width in WIDTHS},
+    # Those of later papers.
+    "conv4": conv4,
+    "conv4-s8": partial(conv4, pools=3),
+    "resnet12": resnet12,
+}
+# For DN4 and CovaMNet, a ConvNet is their authors' variant.
+DN4_BACKBONES: Backbones = {
+    **BACKBONES,
+    **{f"convnet{width}": partial(dn4_convnet, width) for width in WIDTHS},
+}
 
 
 class ResidualBlock(nn.Module):

@@ -1,44 +1,108 @@
-"""What every model does around its head: check an episode, encode it, and cut it into blocks."""
+"""The base class of every model: it checks and encodes an episode, then calls `logits`."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from toan.errors import InputError
-from toan.models.blocks import can_cut, class_blocks, has_batch_statistics
-from toan.models.encoders import Encoder
-from toan.models.episode import check_episode, check_labels, check_maps, check_range, has_values
-from toan.models.head import Head
+from toan.models.backbones import BACKBONES, Backbones
+from toan.models.blocks import can_cut, has_batch_statistics, is_builtin_part, logits_in_blocks
+from toan.models.encoders import CUSTOM, EncoderSource, make_encoder
+from toan.models.episode import (
+    check_episode,
+    check_logits,
+    check_maps,
+    check_pixels,
+    check_query_labels,
+)
 from toan.models.modes import placement
-from toan_kernels.nn import wide
-
-# Elements in the largest tensor of one block of pairs, in eval mode: 128 MiB of float32 on the
-# CPU. The papers' TOAN episodes fit in one block. A GPU needs larger blocks to stay busy.
-CPU_BLOCK = 2**25
-GPU_BLOCK = 2**27
+from toan.models.options import constructor_arguments
+from toan_kernels.nn import at_least_float32
 
 
-class FewShotModel(Head):
-    """A head with an encoder before it: scores P queries against the C classes of a support set.
+class FewShotModel(nn.Module):
+    """Scores P queries against the C classes of a support set. A subclass writes `logits`.
 
     A support set is either images [S, 3, H, W] with labels [S], which are 0..C-1 in any order
     and number, or images [C, K, 3, H, W] with `labels=None`, which makes no host sync.
 
-    `with_encoder` mixes this class into a head's, so `super().forward` is the head's, and the
-    head's parts are the model's own children.
+    Args:
+        encoder: a backbone's name, "timm:NAME", or a module from images in [0, 1] to feature maps.
+        image_size: pixels a side; by default 84, or a timm backbone's own.
+        freeze_backbone: keeps a pretrained backbone's weights and running statistics fixed.
+        pretrained: False builds a timm backbone without downloading its weights.
+        pooled: whether the encoder pools its maps to 1x1.
+        backbones: what the backbones' names stand for, since some papers have their own variants.
     """
 
-    head_type: ClassVar[type[Head]]
+    # A built-in model's name in `create_model` and in run folders. Subclasses don't inherit it.
+    builtin_name: ClassVar[str]
+    _arguments: dict[str, Any]
 
-    def __init__(self, encoder: Encoder, config: dict[str, Any]) -> None:
-        channels, side, _ = encoder.feature_shape
-        super().__init__(channels, side, **{k: v for k, v in config.items() if k in self.options})
-        self._part_types = [type(part) for part in self.children()]
-        self._modules = {"encoder": encoder, **self._modules}
-        self.encoder: Encoder
-        self.config = config
-        self.image_size, self.feature_shape = encoder.image_size, encoder.feature_shape
+    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+        """Notes the constructor's arguments for `config`, so that no subclass has to."""
+        model = super().__new__(cls)
+        model._arguments = constructor_arguments(cls, args, keywords)
+        return model
+
+    def __init__(
+        self,
+        encoder: EncoderSource = "convnet64",
+        *,
+        image_size: int | None = None,
+        freeze_backbone: bool = False,
+        pretrained: bool = True,
+        pooled: bool = False,
+        backbones: Backbones = BACKBONES,
+    ) -> None:
+        super().__init__()
+        self.encoder = make_encoder(
+            encoder, image_size, freeze_backbone, pretrained, pooled, backbones
+        )
+        self.image_size = self.encoder.image_size
+        self.feature_shape = self.encoder.feature_shape
+
+        name = vars(type(self)).get("builtin_name")
+        self.config: dict[str, Any] = {
+            **({"name": name} if name else {"name": CUSTOM, "class": type(self).__name__}),
+            "backbone": self.encoder.name,
+            "image_size": self.image_size,
+            "freeze_backbone": self.encoder.frozen,
+            **self._arguments,
+        }
+
+    # What a subclass writes. Only `logits` is needed.
+
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+        """The method itself, on features that have been checked: logits [P, C], larger for nearer.
+
+        Supports are [C, K, c, h, w] with `labels=None`, or [S, c, h, w] with labels [S].
+        `class_means` takes both forms. Queries are [P, c, h, w].
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} must define logits(self, support, labels, query, ways)"
+        )
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """Logits as scores in [0, 1]."""
+        return logits.softmax(-1)
+
+    def criterion(self, logits: Tensor, query_labels: Tensor) -> Tensor:
+        """The loss of logits [P, C]."""
+        return F.cross_entropy(logits, query_labels)
+
+    def pair_size(self, query: Tensor) -> int:
+        """Elements that one (query, support image) pair adds to the largest tensor in `logits`.
+
+        Eval mode cuts a large episode into blocks of queries and classes by this size. That is
+        right only if a pair's logit doesn't depend on the other pairs, so a class of your own gets
+        whole episodes unless it defines this method itself. 0 also asks for whole episodes.
+        """
+        return query.shape[-3:].numel()
+
+    # What a user calls.
 
     def forward(
         self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int | None = None
@@ -48,15 +112,20 @@ class FewShotModel(Head):
         Without labels, both may have one more leading axis, of independent episodes.
         """
         labels, ways = self._check_images(support, labels, query, ways)
+
+        def one_episode(support: Tensor, query: Tensor) -> Tensor:
+            support, query = self._encode_episode(support, query)
+            return self._compare(support, labels, query, ways)
+
         if support.ndim == 6:
-            episodes = zip(support, query, strict=True)
-            return torch.stack([self.forward(s, None, q) for s, q in episodes])
-        support, query = self._encode_episode(support, query)
-        return self.logits(support, labels, query, ways)
+            return torch.stack([one_episode(s, q) for s, q in zip(support, query, strict=True)])
+        return one_episode(support, query)
 
     def encode(self, images: Tensor) -> Tensor:
         """Images [N, 3, H, W] in [0, 1] -> features [N, c, h, w], for `compare`."""
         check_maps("images", images, "N", (3, self.image_size, self.image_size), self.device)
+        if images.is_cpu:  # elsewhere the check would wait for the device
+            check_pixels("images", images)
         return self.encoder(images)
 
     def compare(
@@ -66,8 +135,8 @@ class FewShotModel(Head):
         labels, ways = check_episode(support, labels, query, ways, self.feature_shape, self.device)
         if support.ndim == 6:
             episodes = zip(support, query, strict=True)
-            return torch.stack([self.logits(s, None, q, ways) for s, q in episodes])
-        return self.logits(support, labels, query, ways)
+            return torch.stack([self._compare(s, None, q, ways) for s, q in episodes])
+        return self._compare(support, labels, query, ways)
 
     def loss(
         self, support: Tensor, labels: Tensor | None, query: Tensor, query_labels: Tensor
@@ -79,30 +148,8 @@ class FewShotModel(Head):
         self, support: Tensor, labels: Tensor | None, query: Tensor, query_labels: Tensor
     ) -> tuple[Tensor, Tensor]:
         """`loss`, and the logits [P, C] that it came from."""
-        labels, ways = self._check_images(support, labels, query, None)
-        if support.ndim == 6:
-            raise InputError(f"the loss takes one episode, got support {list(support.shape)}")
-        query_labels = check_labels("query_labels", query_labels, query.shape[0], self.device)
-        # Elsewhere this would be a host sync; there the loss's own kernel asserts the range.
-        if query_labels.is_cpu and has_values(query_labels):
-            check_range("query_labels", int(query_labels.min()), int(query_labels.max()), ways)
-
-        support, query = self._encode_episode(support, query)
-        logits = self.logits(support, labels, query, ways)
-        loss = self.criterion(logits, query_labels)
-        penalty = self.penalty(support, labels, query, ways)
-        return loss if penalty is None else loss + penalty, logits
-
-    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        """The head on unchecked features. Many independent pairs go through in blocks."""
-        head, pairs = super().forward, self._pairs_in_a_block(support, query)
-        if pairs is None:
-            return wide(head(support, labels, query, ways))
-        columns = [
-            torch.cat([head(s, s_labels, q, s_ways) for q in query.split(step)])
-            for s, s_labels, s_ways, step in class_blocks(support, labels, ways, len(query), pairs)
-        ]
-        return wide(torch.cat(columns, 1))
+        logits = self(support, labels, query)
+        return self.criterion(logits, check_query_labels(query_labels, logits)), logits
 
     @property
     def device(self) -> torch.device:
@@ -112,17 +159,33 @@ class FewShotModel(Head):
     def dtype(self) -> torch.dtype:
         return placement(self)[1]
 
-    def _pairs_in_a_block(self, support: Tensor, query: Tensor) -> int | None:
-        """None if the episode goes through whole."""
-        if torch.compiler.is_compiling() or self.training:
-            return None
-        size, block = self.pair_size(query), CPU_BLOCK if query.is_cpu else GPU_BLOCK
-        if size * len(query) * support.shape[:-3].numel() <= block:
-            return None
-        # A part that was replaced may look across queries or classes.
-        parts = [part for part in self.children() if part is not self.encoder]
-        own = [type(part) for part in parts] == self._part_types
-        return max(1, block // size) if own and all(map(can_cut, parts)) else None
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold the model: no host sync, and static shapes.
+
+        That is unknown for other people's code. A subclass may say `capturable = True`.
+        """
+        return CUSTOM not in (self.config["name"], self.config["backbone"])
+
+    def require_side(self, smallest: int) -> None:
+        """For a constructor: refuses feature maps that are smaller than the method needs."""
+        if (side := self.feature_shape[-1]) < smallest:
+            raise InputError(
+                f"image_size={self.image_size} is too small: {type(self).__name__} needs feature "
+                f"maps of at least {smallest}x{smallest}, and {self.encoder.name} makes "
+                f"{side}x{side}"
+            )
+
+    def _check_images(
+        self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int | None
+    ) -> tuple[Tensor | None, int]:
+        shape = (3, self.image_size, self.image_size)
+        checked = check_episode(support, labels, query, ways, shape, self.device)
+        # On a GPU this waits for the device, as the check of the labels has done already.
+        if query.is_cpu or labels is not None:
+            check_pixels("support", support)
+            check_pixels("query", query)
+        return checked
 
     def _encode_episode(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
         images = support.flatten(0, -4)
@@ -133,25 +196,27 @@ class FewShotModel(Head):
             features, query = self.encoder(images), self.encoder(query)
         return features.unflatten(0, support.shape[:-3]), query
 
-    def _check_images(
-        self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int | None
-    ) -> tuple[Tensor | None, int]:
-        shape = (3, self.image_size, self.image_size)
-        return check_episode(support, labels, query, ways, shape, self.device)
+    def _compare(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+        if self.training or torch.compiler.is_compiling():
+            logits = self.logits(support, labels, query, ways)
+        else:
+            size = self.pair_size(query)
+            logits = logits_in_blocks(
+                self.logits, support, labels, query, ways, size, self._can_cut
+            )
+        return at_least_float32(check_logits(logits, query.shape[0], ways))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle finds a class by its name, which only the head's has."""
-        return _blank, (self.head_type,), self.__getstate__()
+    def _can_cut(self) -> bool:
+        """Whether each (query, class) pair is known to be scored apart from the others."""
+        parts = [part for part in self.children() if part is not self.encoder]
+        if self.config["name"] == CUSTOM:
+            return "pair_size" in vars(type(self)) and all(map(can_cut, parts))
+        return all(is_builtin_part(part) and can_cut(part) for part in parts)
 
-
-_MODEL_TYPES: dict[type[Head], type[FewShotModel]] = {}
-
-
-def with_encoder(head: type[Head]) -> type[FewShotModel]:
-    if head not in _MODEL_TYPES:
-        _MODEL_TYPES[head] = type(head.__name__, (FewShotModel, head), {"head_type": head})
-    return _MODEL_TYPES[head]
-
-
-def _blank(head: type[Head]) -> FewShotModel:
-    return object.__new__(with_encoder(head))
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A scalar parameter has the shape [1], as FSDP needs. Older weights have it as []."""
+        for name, parameter in self.named_parameters(recurse=False):
+            stored = state.get(prefix + name)
+            if isinstance(stored, Tensor) and stored.shape == () and parameter.shape == (1,):
+                state[prefix + name] = stored[None]
+        super()._load_from_state_dict(state, prefix, *args)

@@ -1,27 +1,44 @@
-"""GPBP's options, and its variant with learned groups."""
+"""GPBP as a model's `relate`, and its variant with learned groups."""
 
 from torch import Tensor, nn
 
 from toan.errors import InputError
+from toan.models.backbones import init_convs
+from toan.models.blocks import has_kernels
+from toan.models.comparator import Comparator
 from toan.models.layout import on_maps
-from toan.runtime.options import Option
+from toan.models.options import check_options
 from toan_kernels import GPBP
 from toan_kernels.nn import is_plain
 
-GPBP_OPTIONS = {
-    "bilinear_dim": Option(1024, "M, the relation's channels"),
-    "groups": Option(4, "N, GPBP's channel groups"),
-    "grouping": Option("split", "learned is TOAN-GP*", ("split", "learned")),
-}
-
 
 def make_gpbp(channels: int, bilinear_dim: int, groups: int, grouping: str) -> GPBP:
+    check_options(bilinear_dim=bilinear_dim, groups=groups, grouping=grouping)
     if channels % groups or bilinear_dim % groups:
         raise InputError(
             f"groups={groups} must divide both bilinear_dim={bilinear_dim} "
             f"and the backbone's {channels} channels"
         )
-    return (LearnedGroupGPBP if grouping == "learned" else GPBP)(channels, bilinear_dim, groups)
+    if grouping == "learned":
+        return init_convs(LearnedGroupGPBP(channels, bilinear_dim, groups))
+    return init_convs(GPBP(channels, bilinear_dim, groups))
+
+
+def for_each_query(prototypes: Tensor, query: Tensor) -> Tensor:
+    """[P, C, c, h, w], as GPBP takes them, also from prototypes [C, c, h, w] that queries share."""
+    return prototypes.expand(query.shape[0], *prototypes.shape[-4:])
+
+
+def can_fuse_conv(relate: nn.Module, score: nn.Module) -> bool:
+    """Whether GPBP may take in the comparator's first conv, so that no relation is written."""
+    return is_plain(relate, GPBP, LearnedGroupGPBP) and is_plain(score, Comparator)
+
+
+def relation_size(relate: GPBP, score: nn.Module, bilinear_dim: int, query: Tensor) -> int:
+    """Elements of one pair's relation that are written."""
+    if can_fuse_conv(relate, score) and has_kernels(relate.backend, query):
+        return 0
+    return bilinear_dim * query.shape[-2:].numel()
 
 
 class LearnedGroupGPBP(GPBP):

@@ -1,20 +1,25 @@
 """TOMM both ways, on unit descriptors, with the positions on the subject weighed above the rest."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan.models.align import class_means
-from toan.models.head import Head, has_kernels
+from toan.models.base import FewShotModel
+from toan.models.blocks import has_kernels
+from toan.models.encoders import EncoderSource
 from toan.models.layout import descriptors
+from toan.models.transformer import PreNormLayer
 from toan_kernels import tomm_distance
 from toan_kernels.backends import Backend
-from toan_kernels.nn import wide
+from toan_kernels.nn import at_least_float32
 
-SHARPNESS, TEMPERATURE = 8.0, 10.0  # the first factors of the attention's cosines and the logits
+# Two learned factors start at these values.
+SHARPNESS = 8.0  # multiplies the attention's cosines
+TEMPERATURE = 10.0  # multiplies the logits
 
 
 class Parts(NamedTuple):
@@ -25,26 +30,27 @@ class Parts(NamedTuple):
     weights: Tensor  # [N, hw], which sum to 1
 
 
-class BiTOMM(Head):
-    default_backbone = "conv4-s8"
+class BiTOMM(FewShotModel):
+    builtin_name = "bitomm"
     backend: Backend = "auto"
 
-    def __init__(self, channels: int, side: int) -> None:
-        super().__init__(channels, side)
+    def __init__(self, encoder: EncoderSource = "conv4-s8", **encoder_options: Any) -> None:
+        super().__init__(encoder, **encoder_options)
+        channels = self.feature_shape[0]
+        heads = 2 if channels % 2 == 0 else 1
         self.place = nn.Linear(3, channels, bias=False)
-        self.refine = nn.TransformerEncoderLayer(
-            channels, 2 - channels % 2, 2 * channels, 0, "gelu", batch_first=True, norm_first=True
-        )
+        self.refine = PreNormLayer(channels, heads, hidden=2 * channels)
         self.norm = nn.BatchNorm1d(channels)
-        self.key, self.value = (nn.Linear(channels, channels, bias=False) for _ in range(2))
+        self.key = nn.Linear(channels, channels, bias=False)
+        self.value = nn.Linear(channels, channels, bias=False)
         self.weigh = nn.Linear(channels, 1, bias=False)
-        self.log_sharpness = nn.Parameter(torch.tensor(math.log(SHARPNESS)))
-        self.log_temperature = nn.Parameter(torch.tensor(math.log(TEMPERATURE)))
+        self.log_sharpness = nn.Parameter(torch.tensor([math.log(SHARPNESS)]))
+        self.log_temperature = nn.Parameter(torch.tensor([math.log(TEMPERATURE)]))
         nn.init.eye_(self.key.weight)
         nn.init.eye_(self.value.weight)
         nn.init.zeros_(self.weigh.weight)
 
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         shape = support.shape[:-3]
         parts, _ = self.embed(torch.cat([support.flatten(0, -4), query]))
         shots = Parts(*(x[: shape.numel()] for x in parts))
@@ -57,7 +63,11 @@ class BiTOMM(Head):
         return -self.log_temperature.exp() * (of_queries + of_classes) / 2
 
     def all_pairs(self, maps: Tensor) -> tuple[Tensor, Tensor]:
-        """One pass gives both directions."""
+        """The pairs recipe's fast path, on maps [N, c, h, h] of any side.
+
+        Returns the logits [N, N] of each map as a query against each as a class of one shot, and
+        a summary [N, c] of each map. One call of the op gives both directions.
+        """
         parts, summaries = self.embed(maps)
         distances = self.distance(parts, parts.keys[:, None], parts.values[:, None])
         return -self.log_temperature.exp() * (distances + distances.T) / 2, summaries
@@ -71,7 +81,7 @@ class BiTOMM(Head):
         places = torch.stack([y, x.abs(), y * y], -1).flatten(0, 1)
         tokens = self.refine(descriptors(maps) + self.place(places))
         tokens = self.norm(tokens.flatten(0, 1)).view_as(tokens)
-        weights = wide(self.weigh(tokens))[..., 0].softmax(-1)
+        weights = at_least_float32(self.weigh(tokens))[..., 0].softmax(-1)
         keys = F.normalize(self.key(tokens), dim=-1) * (self.log_sharpness / 2).exp()
         values = F.normalize(self.value(tokens), dim=-1)
         return Parts(keys, values, weights), (weights[..., None] * tokens).sum(1)

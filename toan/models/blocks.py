@@ -1,10 +1,51 @@
 """Cutting a batch or an episode into blocks that fit in memory, where that changes nothing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+
+from toan_kernels.backends import Backend, choose
+
+# Elements in the largest tensor of one block of pairs: 128 MiB of float32 on the CPU. The papers'
+# TOAN episodes fit in one block. A GPU needs larger blocks to stay busy.
+CPU_BLOCK = 2**25
+GPU_BLOCK = 2**27
+
+# PyTorch's layers among the built-in models' parts. Each treats the rows of a batch apart.
+_ROW_BY_ROW = (nn.Linear, nn.BatchNorm1d, nn.Dropout, nn.Sequential)
+
+
+def logits_in_blocks(
+    logits: Callable[[Tensor, Tensor | None, Tensor, int], Tensor],
+    support: Tensor,
+    labels: Tensor | None,
+    query: Tensor,
+    ways: int,
+    pair_size: int,
+    may_cut: Callable[[], bool],
+) -> Tensor:
+    """`logits(support, labels, query, ways)`, a block at a time if the episode is large."""
+    block = CPU_BLOCK if query.is_cpu else GPU_BLOCK
+    if pair_size * len(query) * support.shape[:-3].numel() <= block or not may_cut():
+        return logits(support, labels, query, ways)
+    pairs, columns = max(1, block // pair_size), []
+    for shots, shot_labels, classes, step in class_blocks(support, labels, ways, len(query), pairs):
+        rows = [logits(shots, shot_labels, some, classes) for some in query.split(step)]
+        columns.append(torch.cat(rows))
+    return torch.cat(columns, 1)
+
+
+def has_kernels(backend: Backend, maps: Tensor) -> bool:
+    """Whether the ops are fused for these maps, and so write no attention matrix or relation."""
+    return choose(backend, maps.device, maps.dtype) in ("cpu", "triton")
+
+
+def is_builtin_part(part: nn.Module) -> bool:
+    """A part of any other type, put in a built-in model, may look across queries or classes."""
+    return type(part).__module__.startswith(("toan.", "toan_kernels.")) or type(part) in _ROW_BY_ROW
 
 
 def has_batch_statistics(module: nn.Module) -> bool:

@@ -7,26 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan.models.head import Head
+from toan.models.backbones import init_convs
 from toan.models.layout import on_maps
 from toan_kernels.nn import ConvBlock, is_plain
 
 COMPARATOR_WIDTH = 64
 
 
-class Regression(Head):
-    """A head with RelationNet's loss: the MSE between each pair's sigmoid and one-hot labels."""
-
-    def scores(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid()
-
-    def criterion(self, logits: Tensor, query_labels: Tensor) -> Tensor:
-        one_hot = torch.zeros_like(logits).scatter(1, query_labels[:, None], 1.0)
-        return F.mse_loss(logits.sigmoid(), one_hot)
-
-    def fast_criterion(self, logits: Tensor, query_labels: Tensor) -> Tensor:
-        """Cross-entropy alone would ignore a shift of all logits, which the scores show."""
-        return F.cross_entropy(logits, query_labels) + self.criterion(logits, query_labels)
+def regression_loss(logits: Tensor, query_labels: Tensor) -> Tensor:
+    """RelationNet's loss: the MSE between each pair's sigmoid and the one-hot labels."""
+    one_hot = torch.zeros_like(logits).scatter(1, query_labels[:, None], 1.0)
+    return F.mse_loss(logits.sigmoid(), one_hot)
 
 
 class Regressor(nn.Module):
@@ -36,13 +27,15 @@ class Regressor(nn.Module):
         super().__init__()
         self.hidden = nn.Linear(features, hidden)
         self.output = nn.Linear(hidden, 1)
-        self.gain = 1.0  # of the input
         # Start at chance for 5 ways. From 0.5, the first steps push every score down, which
         # can silence the few hidden units for good.
         nn.init.constant_(self.output.bias, math.log(1 / 4))
 
     def forward(self, relation: Tensor) -> Tensor:
-        rows = relation.flatten(2) if self.gain == 1 else self.gain * relation.flatten(2)
+        return self.regress(relation)
+
+    def regress(self, rows: Tensor) -> Tensor:
+        """[P, C, features] -> [P, C]"""
         return self.output(F.relu(self.hidden(rows))).squeeze(-1)
 
 
@@ -55,17 +48,18 @@ class Comparator(Regressor):
     SMALLEST_SIDE = 4  # two pools must leave a position
 
     def __init__(self, channels: int, side: int) -> None:
-        padding = 0 if side >= 10 else 1
+        padding = 0 if side >= 10 else 1  # unpadded, a smaller map would vanish
         out_side = side // 4 if padding else (side - 6) // 4
         super().__init__(COMPARATOR_WIDTH * out_side**2, hidden=8)
         self.block1 = ConvBlock(channels, COMPARATOR_WIDTH, padding=padding, pool=True)
         self.block2 = ConvBlock(COMPARATOR_WIDTH, COMPARATOR_WIDTH, padding=padding, pool=True)
+        init_convs(self)
         self.padding = padding
         # The pools drop odd rows and columns: of 19x19 positions, 18x18 reach the logit.
         self.used_side = side if padding else 4 * out_side + 6
 
     def forward(self, relation: Tensor) -> Tensor:
-        return super().forward(on_maps(lambda z: self.block2(self.block1(z)), relation))
+        return self.regress(on_maps(lambda z: self.block2(self.block1(z)), relation).flatten(2))
 
     def fusible(self) -> bool:
         """Whether the two halves, on the `used_side` alone, do what `forward` does."""
@@ -79,4 +73,5 @@ class Comparator(Regressor):
 
     def finish(self, convolved: Tensor) -> Tensor:
         """The first conv's output [P, C, 64, h, w] -> logits [P, C]."""
-        return super().forward(on_maps(lambda y: self.block2(self.block1.finish(y)), convolved))
+        maps = on_maps(lambda y: self.block2(self.block1.finish(y)), convolved)
+        return self.regress(maps.flatten(2))

@@ -1,32 +1,38 @@
 """CrossTransformers (Doersch et al., NeurIPS 2020): the distance to a query-aligned prototype."""
 
-from typing import ClassVar
+from typing import Any
 
 from torch import Tensor, nn
 
-from toan.models.align import TOMM_OPTIONS
-from toan.models.head import Head, has_kernels
+from toan.models.base import FewShotModel
+from toan.models.blocks import has_kernels
+from toan.models.encoders import EncoderSource
 from toan.models.layout import descriptors
-from toan.runtime.options import Option
+from toan.models.options import check_options
 from toan_kernels import tomm_distance
 from toan_kernels.backends import Backend
 
 
-class CrossTransformers(Head):
-    options: ClassVar = {
-        "key_channels": Option(128, TOMM_OPTIONS["key_channels"].help),
-        "value_channels": Option(128, "the width of the attention's values"),
-    }
-    default_backbone = "conv4"
+class CrossTransformers(FewShotModel):
+    builtin_name = "crosstransformers"
     backend: Backend = "auto"
 
-    def __init__(self, channels: int, side: int, key_channels: int, value_channels: int) -> None:
-        super().__init__(channels, side)
+    def __init__(
+        self,
+        encoder: EncoderSource = "conv4",
+        *,
+        key_channels: int = 128,
+        value_channels: int = 128,
+        **encoder_options: Any,
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        check_options(key_channels=key_channels, value_channels=value_channels)
+        channels = self.feature_shape[0]
         self.width = max(channels, key_channels, value_channels)
         self.key = nn.Linear(channels, key_channels, bias=False)  # Γ, and Ω for the queries
         self.value = nn.Linear(channels, value_channels, bias=False)  # Λ
 
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         support, query = descriptors(support), descriptors(query)
         distances = tomm_distance(
             self.key(query),

@@ -1,28 +1,32 @@
 """DN4 (Li et al., CVPR 2019): each query position's nearest neighbours among a class's."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan.models.align import ClassMean, count_shots, each_alone
-from toan.models.head import Head
+from toan.models.backbones import DN4_BACKBONES
+from toan.models.base import FewShotModel
+from toan.models.encoders import EncoderSource
 from toan.models.layout import descriptors
-from toan_kernels.nn import wide
+from toan_kernels.nn import at_least_float32
 
 NEIGHBOURS = 3  # the paper's k
 
 
-class DN4(Head):
-    dn4_convnet = True
-    smallest_side = 2  # a map must have k positions
+class DN4(FewShotModel):
+    builtin_name = "dn4"
 
-    def __init__(self, channels: int, side: int) -> None:
-        super().__init__(channels, side)
+    def __init__(self, encoder: EncoderSource = "convnet64", **encoder_options: Any) -> None:
+        super().__init__(encoder, backbones=DN4_BACKBONES, **encoder_options)
+        self.require_side(2)  # a map must have k positions
         self.align = ClassMean()
         self.relate = NearestDescriptors()
         self.score = NeighbourVote()
 
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         nearest = self.relate(self.align(query, each_alone(support)), query)
         return self.score(nearest, labels, ways)
 
@@ -37,7 +41,7 @@ class NearestDescriptors(nn.Module):
         a = F.normalize(descriptors(prototypes), dim=-1)
         b = F.normalize(descriptors(query), dim=-1)
         cosines = (b @ a.flatten(0, 1).T).unflatten(-1, a.shape[:2])  # [P, hw, C, hw]
-        return wide(cosines.topk(NEIGHBOURS).values.transpose(1, 2))
+        return at_least_float32(cosines.topk(NEIGHBOURS).values.transpose(1, 2))
 
 
 class NeighbourVote(nn.Module):

@@ -1,12 +1,18 @@
 """Images -> feature maps, the paper's f (Eq. 5): a backbone and its normalisation."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from toan.errors import InputError
-from toan.models.backbones import BACKBONES, dn4_convnet
+from toan.models.backbones import Backbones, init_convs
 from toan.models.blocks import can_cut
+from toan.models.layout import channels_last
 from toan.models.modes import evaluating, placement
+from toan.models.options import ENCODER_OPTIONS
+from toan.models.timm_backbone import load_timm
 
 PAPER_IMAGE_SIZE = 84
 CUSTOM = "custom"  # in a configuration, the name of a module that the user passes in
@@ -17,6 +23,18 @@ CPU_PIXELS = 2**18
 GPU_PIXELS = 2**21
 
 
+class EncoderChoice(NamedTuple):
+    """A backbone with its options, which `create_model` gives a constructor as one argument."""
+
+    backbone: str | nn.Module
+    image_size: int | None
+    frozen: bool
+    pretrained: bool
+
+
+EncoderSource = str | nn.Module | EncoderChoice
+
+
 class Encoder(nn.Module):
     """Images [N, 3, H, W] in [0, 1] -> features [N, c, h, w], channels innermost."""
 
@@ -25,22 +43,24 @@ class Encoder(nn.Module):
 
     def __init__(
         self,
+        name: str,
         backbone: nn.Module,
         image_size: int,
         feature_shape: tuple[int, int, int],
-        mean: tuple[float, ...] = (0.5, 0.5, 0.5),
-        std: tuple[float, ...] = (0.5, 0.5, 0.5),
         frozen: bool = False,
     ) -> None:
         super().__init__()
+        self.name = name
         self.backbone = backbone.requires_grad_(False) if frozen else backbone
         self.image_size = image_size
         self.feature_shape = feature_shape
         self.frozen = frozen
-        self.strided = True  # whether the backbone gets its images channels-last
+        self.normalise_by(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
+        self.train()
+
+    def normalise_by(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1))
-        self.train()
 
     def train(self, mode: bool = True) -> "Encoder":
         """As `nn.Module.train`, but a frozen backbone keeps its running statistics too."""
@@ -50,33 +70,61 @@ class Encoder(nn.Module):
         if torch.compiler.is_compiling():
             return self._features(images)
         pixels = CPU_PIXELS if images.is_cpu else GPU_PIXELS
-        calls = -(-len(images) // max(1, pixels // self.image_size**2))
+        calls = math.ceil(len(images) / max(1, pixels // self.image_size**2))
         if calls == 1 or not can_cut(self.backbone):
             return self._features(images)
         return torch.cat([self._features(part) for part in images.tensor_split(calls)])
 
     def _features(self, images: Tensor) -> Tensor:
         x = torch.addcmul(-self.mean / self.std, images.to(self.std.dtype), 1 / self.std)
-        return _channels_last(self.backbone(_channels_last(x) if self.strided else x.contiguous()))
+        # A user's module may call `view`. On MPS, batch norm's backward pass is wrong for
+        # channels-last maps before PyTorch 2.14.
+        plain_layout = self.name == CUSTOM or x.is_mps
+        return channels_last(self.backbone(x.contiguous() if plain_layout else channels_last(x)))
 
 
-def _channels_last(maps: Tensor) -> Tensor:
-    """As `contiguous(memory_format=torch.channels_last)`, which vmap doesn't have."""
-    return maps.movedim(1, -1).contiguous().movedim(-1, 1)
+def make_encoder(
+    backbone: EncoderSource,
+    image_size: int | None,
+    frozen: bool,
+    pretrained: bool,
+    pooled: bool,
+    backbones: Backbones,
+) -> Encoder:
+    """The arguments are those of `FewShotModel`."""
+    if isinstance(backbone, EncoderChoice):
+        backbone, chosen_size, chosen_frozen, chosen_pretrained = backbone
+        image_size = image_size if chosen_size is None else chosen_size
+        frozen, pretrained = frozen or chosen_frozen, pretrained and chosen_pretrained
+    frozen = ENCODER_OPTIONS["freeze_backbone"].check("freeze_backbone", frozen)
+    if image_size is not None:
+        image_size = ENCODER_OPTIONS["image_size"].check("image_size", image_size)
 
+    if isinstance(backbone, nn.Module):
+        return _custom_encoder(backbone, image_size or PAPER_IMAGE_SIZE, pooled, frozen)
+    if isinstance(backbone, str) and backbone.startswith("timm:"):
+        net = load_timm(backbone.removeprefix("timm:"), image_size, pooled, frozen, pretrained)
+        encoder = Encoder(backbone, net.backbone, net.image_size, net.feature_shape, frozen)
+        encoder.normalise_by(net.mean, net.std)
+        return encoder
+    if not (isinstance(backbone, str) and backbone in backbones):
+        choices = ", ".join([*backbones, "timm:NAME"])
+        raise InputError(f"backbone must be one of {choices}; got {backbone!r}")
+    if frozen:
+        raise InputError(
+            f"freeze_backbone needs a pretrained backbone ('timm:NAME' or a module), got {backbone}"
+        )
 
-def own_encoder(name: str, image_size: int, pooled: bool, dn4: bool) -> Encoder:
-    """One of BACKBONES. `dn4` asks for DN4's variant of a ConvNet."""
-    if dn4 and name.startswith("convnet"):
-        layers, channels, side = dn4_convnet(int(name.removeprefix("convnet")), image_size)
-    else:
-        layers, channels, side = BACKBONES[name](image_size)
-    if pooled and side:
+    image_size = image_size or PAPER_IMAGE_SIZE
+    layers, channels, side = backbones[backbone](image_size)
+    if side == 0:
+        raise InputError(f"image_size={image_size} is too small: {backbone} leaves no position")
+    if pooled:
         layers, side = layers.append(nn.AdaptiveAvgPool2d(1)), 1
-    return Encoder(layers, image_size, (channels, side, side))
+    return Encoder(backbone, init_convs(layers), image_size, (channels, side, side))
 
 
-def custom_encoder(module: nn.Module, image_size: int, pooled: bool, frozen: bool) -> Encoder:
+def _custom_encoder(module: nn.Module, image_size: int, pooled: bool, frozen: bool) -> Encoder:
     """The module gets contiguous images in [0, 1], and returns maps [N, c, h, h] or rows [N, c]."""
     device, dtype = placement(module)
     probe = torch.zeros(2, 3, image_size, image_size, device=device, dtype=dtype)
@@ -96,7 +144,6 @@ def custom_encoder(module: nn.Module, image_size: int, pooled: bool, frozen: boo
                 "the backbone must return square maps [N, c, h, h] or rows [N, c]; "
                 f"for images {list(probe.shape)} it gave {got}"
             )
-    shape = channels, side, side
-    encoder = Encoder(module, image_size, shape, (0.0,) * 3, (1.0,) * 3, frozen)
-    encoder.strided = False  # its code may call view
+    encoder = Encoder(CUSTOM, module, image_size, (channels, side, side), frozen)
+    encoder.normalise_by(mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
     return encoder.to(device, dtype)

@@ -5,14 +5,24 @@ from numbers import Integral
 import torch
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from toan.errors import InputError
+
+# How far outside [0, 1] a pixel may lie. Bicubic resizing and added noise overshoot by less, and
+# images that are normalised, or in 0 to 255, by more.
+PIXEL_MARGIN = 0.5
 
 
 def check_maps(
     name: str, x: Tensor, axes: str, shape: tuple[int, ...], device: torch.device
 ) -> None:
     """`x` must be floats [*axes, *shape] on `device`; each letter of `axes` is a non-empty axis."""
+    if torch.jit.is_tracing():
+        raise InputError(
+            "torch.jit.trace would keep this episode's labels and sizes as constants, and give "
+            "wrong logits for another: use torch.export.export or torch.compile"
+        )
     if not isinstance(x, Tensor):
         raise InputError(f"{name} must be a torch.Tensor, got {type(x).__name__}")
     if tuple(x.shape[len(axes) :]) != shape or any(n == 0 for n in x.shape):
@@ -22,6 +32,21 @@ def check_maps(
         raise InputError(f"{name} must be floats (images in [0, 1]), got {x.dtype}")
     if x.device != device:
         raise InputError(f"{name} is on {x.device}, but the model is on {device}")
+
+
+def check_pixels(name: str, images: Tensor) -> None:
+    """Refuses images that can't be in [0, 1]. It waits for the images' device."""
+    if not has_values(images):
+        return
+    # In the order of memory, because the reduction would copy channels-last images.
+    axes = sorted(range(images.ndim), key=images.stride, reverse=True)
+    lowest, highest = map(float, images.detach().permute(axes).aminmax())
+    if lowest < -PIXEL_MARGIN or highest > 1 + PIXEL_MARGIN:
+        advice = "divide them by 255" if lowest >= 0 and highest > 5 else "don't normalise them"
+        raise InputError(
+            f"{name} has values from {lowest:.3g} to {highest:.3g}, but the model takes images "
+            f"in [0, 1] and normalises them itself: {advice}"
+        )
 
 
 def check_episode(
@@ -62,8 +87,32 @@ def check_episode(
 
 
 def has_values(x: Tensor) -> bool:
-    """False for the stand-ins of a compiler and of vmap, which Python can't read."""
-    return not (torch.compiler.is_compiling() or is_functorch_wrapped_tensor(x))
+    """False where Python can't read a tensor: in a compiler, under vmap, or in a CUDA graph."""
+    if torch.compiler.is_compiling() or is_functorch_wrapped_tensor(x) or x.is_meta or is_fake(x):
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def check_logits(logits: Tensor, queries: int, ways: int) -> Tensor:
+    """What a user's model returns must be [P, C]."""
+    got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+    if got != [queries, ways]:
+        raise InputError(
+            f"the model must return logits [queries, ways] = {[queries, ways]}, got {got}"
+        )
+    return logits
+
+
+def check_query_labels(query_labels: Tensor, logits: Tensor) -> Tensor:
+    """One class for each row of the logits [P, C], as int64 on their device."""
+    if logits.ndim != 2:
+        raise InputError(f"the loss takes one episode, got {logits.shape[0]}")
+    queries, ways = logits.shape
+    query_labels = check_labels("query_labels", query_labels, queries, logits.device)
+    # Elsewhere this would be a host sync; there the loss's own kernel asserts the range.
+    if query_labels.is_cpu and has_values(query_labels):
+        check_range("query_labels", int(query_labels.min()), int(query_labels.max()), ways)
+    return query_labels
 
 
 def check_labels(name: str, labels: Tensor, count: int, device: torch.device) -> Tensor:

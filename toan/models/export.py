@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from toan.errors import InputError
 from toan.files import replacing, user_path
-from toan.models import FewShotModel
-from toan.models.create import set_backend
+from toan.models import FewShotModel, set_backend
 
 
 class _Episode(nn.Module):
@@ -48,7 +47,7 @@ def export_onnx(model: FewShotModel, path: str | os.PathLike[str], ways: int, sh
     set_backend(episode, "reference")
     image = (3, model.image_size, model.image_size)
     # Two queries: the tracer takes a size of 1 for a constant.
-    example = torch.zeros(ways, shots, *image), torch.zeros(2, *image)
+    example = torch.zeros(ways, shots, *image).float(), torch.zeros(2, *image).float()
     program: Any = torch.onnx.export(
         episode,
         example,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from toan.errors import InputError
 from toan.models.base import FewShotModel
 from toan.models.encoders import CUSTOM, PAPER_IMAGE_SIZE
+from toan.models.episode import check_logits
 from toan.models.modes import evaluating, placement
 from toan.runtime.options import Option
 
@@ -64,8 +65,10 @@ class Foreign(nn.Module):
         logits = self(*episode)
         return F.cross_entropy(logits, query_labels), logits
 
-    def relations(self, *episode: Any) -> None:
-        return None
+    @property
+    def all_pairs(self) -> Any:
+        """The module's own method for the pairs recipe, or None."""
+        return self._method("all_pairs")
 
     def state_dict(self, *args: Any, **keywords: Any) -> Any:
         """The module's own keys, so that a run's weights load into it without us."""
@@ -96,12 +99,8 @@ class Foreign(nn.Module):
         if query.ndim == axes + 2:
             episodes = zip(support, query, strict=True)
             return torch.stack([self._logits(call, axes, s, None, q) for s, q in episodes])
-        shape = [len(query), len(support) if labels is None else int(labels.max()) + 1]
-        logits = call(*_labelled(support, labels, query))
-        got = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        if got != shape:
-            raise InputError(f"the model must return logits [queries, ways] = {shape}, got {got}")
-        return logits
+        ways = len(support) if labels is None else int(labels.max()) + 1
+        return check_logits(call(*_labelled(support, labels, query)), len(query), ways)
 
 
 Model = FewShotModel | Foreign

@@ -5,19 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toan.models.align import ClassMean, WithTOMM, count_shots, each_alone, make_tomm, tomm_size
-from toan.models.head import Head
+from toan.models.align import ClassMean, count_shots, each_alone, make_tomm, tomm_size
+from toan.models.base import FewShotModel
+from toan.models.encoders import EncoderSource
 from toan.models.metric import COSINE_SCALE, Cosine
 
 
-class MatchingNet(Head):
-    def __init__(self, channels: int, side: int) -> None:
-        super().__init__(channels, side)
+class MatchingNet(FewShotModel):
+    builtin_name = "matchingnet"
+
+    def __init__(self, encoder: EncoderSource = "convnet64", **encoder_options: Any) -> None:
+        super().__init__(encoder, **encoder_options)
         self.align: nn.Module = ClassMean()
         self.relate = Cosine()
         self.score = AttentionVote()
 
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         cosines = self.relate(self.align(query, each_alone(support)), query)  # [P, S]
         return self.score(cosines, labels, ways)
 
@@ -25,10 +28,19 @@ class MatchingNet(Head):
         return tomm_size(self.align, query)
 
 
-class MatchingNetTOMM(WithTOMM, MatchingNet):
-    def __init__(self, channels: int, side: int, **d: Any) -> None:
-        super().__init__(channels, side)
-        self.align = make_tomm(channels, **d)
+class MatchingNetTOMM(MatchingNet):
+    builtin_name = "matchingnet+tomm"
+
+    def __init__(
+        self,
+        encoder: EncoderSource = "convnet64",
+        *,
+        embedding: str = "shared",
+        key_channels: int = 64,
+        **encoder_options: Any,
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        self.align = make_tomm(self.feature_shape[0], embedding, key_channels)
 
 
 class AttentionVote(nn.Module):

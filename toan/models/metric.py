@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from toan.models.layout import vectors
-from toan_kernels.nn import wide
+from toan_kernels.nn import at_least_float32
 
 # Cosines lie in [-1, 1] and differ by hundredths: unscaled, their softmax stays nearly uniform.
 COSINE_SCALE = 30.0
@@ -12,7 +12,7 @@ COSINE_SCALE = 30.0
 
 def _products(prototypes: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """a.a, a.b and b.b of each pair's flattened maps, each broadcastable to [P, C]."""
-    a, b = wide(vectors(prototypes)), wide(vectors(query))[:, None]
+    a, b = at_least_float32(vectors(prototypes)), at_least_float32(vectors(query))[:, None]
     # Classes differ in the third digit of these sums, which half precision doesn't have.
     with torch.autocast(query.device.type, enabled=False):
         return a.square().sum(-1), (b @ a.mT).squeeze(1), b.square().sum(-1)

@@ -19,7 +19,8 @@ def evaluating(module: nn.Module, batch_statistics: bool = False) -> Iterator[No
     try:
         module.train(batch_statistics)  # a frozen backbone stays in eval mode
         for layer in modes:
-            layer.training &= isinstance(layer, _BatchNorm)
+            if not isinstance(layer, _BatchNorm):
+                layer.training = False
         with torch.no_grad():
             yield
     finally:

@@ -1,74 +1,108 @@
 """PABN (Huang et al., arXiv 1904.03580) and its low-rank successor, LRPABN."""
 
-from typing import ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan.models.align import ClassMean
-from toan.models.comparator import Regression, Regressor
+from toan.models.backbones import init_convs
+from toan.models.base import FewShotModel
+from toan.models.comparator import Regressor, regression_loss
+from toan.models.encoders import EncoderSource
+from toan.models.episode import check_query_labels
 from toan.models.layout import descriptors
 from toan.models.metric import SquaredDistance
-from toan.runtime.options import Option
-from toan_kernels.nn import conv_norm, wide
+from toan.models.options import check_options
+from toan_kernels.nn import at_least_float32, conv_norm, is_plain
 
 HIDDEN = 64
 ROOT_EPSILON = 1e-8  # keeps the slope of the square root finite at 0
 # The term is least when all features are equal, so it must stay far below the main loss.
 ALIGNMENT_WEIGHT = 0.001
-ALIGNMENT_HELP = "the MSE of the maps (loss1) or of their channel sums (loss2)"
-ALIGNMENT_LOSSES = ("none", "loss1", "loss2")
 
 
-class Pairwise(Regression):
-    """Pools the product of a prototype and a query over positions, and regresses it to a score."""
+class PairwiseBilinear(FewShotModel):
+    """What both models do: pool the product of a prototype and a query, and regress it."""
 
     align: nn.Module
     relate: nn.Module
     score: nn.Module
     alignment_loss: str
 
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         return self.score(self.relations(support, labels, query, ways))
 
     def relations(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         return self.relate(self.align(query, support, labels, ways), query)
 
-    def penalty(
-        self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int
-    ) -> Tensor | None:
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def criterion(self, logits: Tensor, query_labels: Tensor) -> Tensor:
+        return regression_loss(logits, query_labels)
+
+    def loss_and_logits(
+        self, support: Tensor, labels: Tensor | None, query: Tensor, query_labels: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The criterion, plus the alignment loss on the features."""
+        if self.alignment_loss == "none" or getattr(support, "ndim", 0) == 6:
+            return super().loss_and_logits(support, labels, query, query_labels)
+        labels, ways = self._check_images(support, labels, query, None)
+        support_maps, query_maps = self._encode_episode(support, query)
+        if is_plain(self, PABN, LRPABN):
+            logits = self.compare(support_maps, labels, query_maps, ways)
+        else:  # a hook or another `forward` has to run, though that encodes the images again
+            logits = self(support, labels, query)
+        loss = self.criterion(logits, check_query_labels(query_labels, logits))
+        prototypes = self.align(query_maps, support_maps, labels, ways)
+        return loss + ALIGNMENT_WEIGHT * self.misalignment(prototypes, query_maps), logits
+
+    def misalignment(self, prototypes: Tensor, query: Tensor) -> Tensor:
         """PABN's Eq. 5 or 6 over all pairs, divided by c so that one weight suits both."""
-        if self.alignment_loss == "none":
-            return None
-        prototypes, channels = self.align(query, support, labels, ways), query.shape[-3]
+        channels = query.shape[-3]
         if self.alignment_loss == "loss2":
             prototypes, query = prototypes.sum(-3, keepdim=True), query.sum(-3, keepdim=True)
-        return ALIGNMENT_WEIGHT * (SquaredDistance()(prototypes, query).mean() / channels)
+        return SquaredDistance()(prototypes, query).mean() / channels
 
 
-class PABN(Pairwise):
-    options: ClassVar = {"alignment_loss": Option("loss2", ALIGNMENT_HELP, ALIGNMENT_LOSSES)}
+class PABN(PairwiseBilinear):
+    builtin_name = "pabn"
 
-    def __init__(self, channels: int, side: int, alignment_loss: str) -> None:
-        super().__init__(channels, side)
+    def __init__(
+        self,
+        encoder: EncoderSource = "convnet64",
+        *,
+        alignment_loss: str = "loss2",
+        **encoder_options: Any,
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        check_options(alignment_loss=alignment_loss)
+        channels = self.feature_shape[0]
         self.alignment_loss = alignment_loss
         self.align = ClassMean()
         self.relate = OuterProduct()
         self.score = Regressor(channels * channels, HIDDEN)
 
     def pair_size(self, query: Tensor) -> int:
-        return max(super().pair_size(query), query.shape[-3] ** 2)
+        return max(query.shape[-3:].numel(), query.shape[-3] ** 2)
 
 
-class LRPABN(Pairwise):
-    options: ClassVar = {
-        "bilinear_dim": Option(512, "M, the relation's channels"),
-        "alignment_loss": Option("loss1", ALIGNMENT_HELP, ALIGNMENT_LOSSES),
-    }
+class LRPABN(PairwiseBilinear):
+    builtin_name = "lrpabn"
 
-    def __init__(self, channels: int, side: int, bilinear_dim: int, alignment_loss: str) -> None:
-        super().__init__(channels, side)
+    def __init__(
+        self,
+        encoder: EncoderSource = "convnet64",
+        *,
+        bilinear_dim: int = 512,
+        alignment_loss: str = "loss1",
+        **encoder_options: Any,
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        check_options(bilinear_dim=bilinear_dim, alignment_loss=alignment_loss)
+        channels, side, _ = self.feature_shape
         self.bilinear_dim, self.alignment_loss = bilinear_dim, alignment_loss
         self.align = PositionMap(side * side)
         self.relate = LowRankProduct(channels, bilinear_dim)
@@ -83,7 +117,7 @@ class OuterProduct(nn.Module):
 
     def forward(self, prototypes: Tensor, query: Tensor) -> Tensor:
         a, b = descriptors(prototypes), descriptors(query)
-        z = wide(torch.einsum("tni,pnj->ptij", a / a.shape[1], b)).flatten(2)
+        z = at_least_float32(torch.einsum("tni,pnj->ptij", a / a.shape[1], b)).flatten(2)
         # A clamp, because the ONNX optimiser drops an addend this small as if it were 0.
         return F.normalize(z * z.abs().clamp_min(ROOT_EPSILON).rsqrt(), dim=-1)
 
@@ -97,6 +131,7 @@ class LowRankProduct(nn.Module):
         self.v = nn.Conv2d(channels, bilinear_dim, 1, bias=False)
         self.u_norm = nn.BatchNorm2d(bilinear_dim)
         self.v_norm = nn.BatchNorm2d(bilinear_dim)
+        init_convs(self)
 
     def forward(self, prototypes: Tensor, query: Tensor) -> Tensor:
         a = descriptors(conv_norm(self.u, self.u_norm, prototypes))

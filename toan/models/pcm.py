@@ -1,21 +1,26 @@
 """PCM (Wei et al., arXiv 1805.04288): a class's bilinear feature is mapped to its classifier."""
 
-from typing import ClassVar
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan.models.align import class_means
-from toan.models.head import Head
+from toan.models.base import FewShotModel
+from toan.models.encoders import EncoderSource
 from toan.models.layout import autocorrelation
-from toan.runtime.options import Option
+from toan.models.options import check_options
 
 
-class PCM(Head):
-    options: ClassVar = {"hidden_dim": Option(256, "the width of each piece's MLP")}
+class PCM(FewShotModel):
+    builtin_name = "pcm"
 
-    def __init__(self, channels: int, side: int, hidden_dim: int) -> None:
-        super().__init__(channels, side)
+    def __init__(
+        self, encoder: EncoderSource = "convnet64", *, hidden_dim: int = 256, **encoder_options: Any
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        check_options(hidden_dim=hidden_dim)
+        channels = self.feature_shape[0]
 
         # Each of the feature's c rows is a piece with an MLP of its own: here, a conv's group.
         def layer(inputs: int, outputs: int) -> nn.Module:
@@ -29,7 +34,7 @@ class PCM(Head):
             layer(hidden_dim, channels),
         )
 
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         exemplars = class_means(_bilinear(support), labels, ways)  # [C, c * c]
         # Times c, a unit vector's entries have the size that a layer's first weights expect.
         classifiers = self.mapping(query.shape[-3] * exemplars.to(query.dtype)[..., None])[..., 0]

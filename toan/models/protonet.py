@@ -4,45 +4,57 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from toan.models.align import ClassMean, WithTOMM, make_tomm, tomm_size
-from toan.models.head import Head
+from toan.models.align import ClassMean, make_tomm, tomm_size
+from toan.models.base import FewShotModel
+from toan.models.encoders import EncoderSource
 from toan.models.metric import COSINE_SCALE, Cosine, Scale, SquaredDistance
 from toan_kernels import TOMM, tomm_distance
 from toan_kernels.nn import is_plain
 
 
-class ProtoNet(Head):
-    def __init__(self, channels: int, side: int) -> None:
-        super().__init__(channels, side)
+class ProtoNet(FewShotModel):
+    builtin_name = "protonet"
+
+    def __init__(self, encoder: EncoderSource = "convnet64", **encoder_options: Any) -> None:
+        super().__init__(encoder, **encoder_options)
         self.align: nn.Module = ClassMean()
         self.relate: nn.Module = SquaredDistance()
         self.score = Scale(-1.0)
 
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         return self.score(self.relate(self.align(query, support, labels, ways), query))
 
 
 class CosineProtoNet(ProtoNet):
     """On pooled features, which suits a pretrained backbone with no further training."""
 
-    pooled = True
+    builtin_name = "cosine"
 
-    def __init__(self, channels: int, side: int) -> None:
-        super().__init__(channels, side)
-        self.relate, self.score = Cosine(), Scale(COSINE_SCALE)
+    def __init__(self, encoder: EncoderSource = "convnet64", **encoder_options: Any) -> None:
+        super().__init__(encoder, pooled=True, **encoder_options)
+        self.relate = Cosine()
+        self.score = Scale(COSINE_SCALE)
 
 
-class ProtoNetTOMM(WithTOMM, ProtoNet):
+class ProtoNetTOMM(ProtoNet):
+    builtin_name = "protonet+tomm"
     align: TOMM
 
-    def __init__(self, channels: int, side: int, **d: Any) -> None:
-        super().__init__(channels, side)
-        self.align = make_tomm(channels, **d)
+    def __init__(
+        self,
+        encoder: EncoderSource = "convnet64",
+        *,
+        embedding: str = "shared",
+        key_channels: int = 64,
+        **encoder_options: Any,
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        self.align = make_tomm(self.feature_shape[0], embedding, key_channels)
 
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         align = self.align
         if not (is_plain(align, TOMM) and is_plain(self.relate, SquaredDistance)):
-            return super().forward(support, labels, query, ways)
+            return super().logits(support, labels, query, ways)
         distances = tomm_distance(  # which writes no prototype
             *align.embed(query, support),
             support,

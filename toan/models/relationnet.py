@@ -5,13 +5,106 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from toan.models.align import ClassSum, WithTOMM, make_tomm, tomm_size
-from toan.models.bilinear import GPBP_OPTIONS
-from toan.models.comparator import Comparator, Regression
+from toan.models.align import ClassSum, make_tomm, tomm_size
+from toan.models.base import FewShotModel
+from toan.models.bilinear import can_fuse_conv, for_each_query, make_gpbp, relation_size
+from toan.models.comparator import Comparator, regression_loss
+from toan.models.encoders import EncoderSource
 from toan.models.layout import on_maps
-from toan.models.toan import TOAN
 from toan_kernels.backends import Backend
 from toan_kernels.nn import conv3x3, is_plain
+
+
+class RelationNet(FewShotModel):
+    builtin_name = "relationnet"
+
+    def __init__(self, encoder: EncoderSource = "convnet64", **encoder_options: Any) -> None:
+        super().__init__(encoder, **encoder_options)
+        self.require_side(Comparator.SMALLEST_SIDE)
+        channels, side, _ = self.feature_shape
+        self.align: nn.Module = ClassSum()
+        self.relate = Concatenation()
+        self.score = Comparator(2 * channels, side)
+
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+        prototypes = self.align(query, support, labels, ways)
+        if self.can_fuse():
+            return self.score.finish(self.relate(prototypes, query, **self.score.first_conv()))
+        return self.score(self.relate(prototypes, query))
+
+    def can_fuse(self) -> bool:
+        return is_plain(self.relate, Concatenation) and is_plain(self.score, Comparator)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def criterion(self, logits: Tensor, query_labels: Tensor) -> Tensor:
+        return regression_loss(logits, query_labels)
+
+    def relations(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+        return self.relate(self.align(query, support, labels, ways), query).mean((-2, -1))
+
+    def pair_size(self, query: Tensor) -> int:
+        relation = 0 if self.can_fuse() else 2 * query.shape[-3:].numel()
+        return max(tomm_size(self.align, query), relation)
+
+
+class RelationNetTOMM(RelationNet):
+    builtin_name = "relationnet+tomm"
+
+    def __init__(
+        self,
+        encoder: EncoderSource = "convnet64",
+        *,
+        embedding: str = "shared",
+        key_channels: int = 64,
+        **encoder_options: Any,
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        self.align = make_tomm(self.feature_shape[0], embedding, key_channels)
+
+
+class RelationNetGPBP(FewShotModel):
+    """TOAN with RelationNet's sum of shots in place of TOMM."""
+
+    builtin_name = "relationnet+gpbp"
+
+    def __init__(
+        self,
+        encoder: EncoderSource = "convnet64",
+        *,
+        bilinear_dim: int = 1024,
+        groups: int = 4,
+        grouping: str = "split",
+        **encoder_options: Any,
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        self.require_side(Comparator.SMALLEST_SIDE)
+        channels, side, _ = self.feature_shape
+        self.bilinear_dim = bilinear_dim
+        self.align = ClassSum()
+        self.relate = make_gpbp(channels, bilinear_dim, groups, grouping)
+        self.score = Comparator(bilinear_dim, side)
+
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+        prototypes = for_each_query(self.align(query, support, labels, ways), query)
+        if can_fuse_conv(self.relate, self.score):
+            return self.score.finish(self.relate(prototypes, query, **self.score.first_conv()))
+        return self.score(self.relate(prototypes, query))
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def criterion(self, logits: Tensor, query_labels: Tensor) -> Tensor:
+        return regression_loss(logits, query_labels)
+
+    def relations(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+        prototypes = for_each_query(self.align(query, support, labels, ways), query)
+        return self.relate(prototypes, query).mean((-2, -1))
+
+    def pair_size(self, query: Tensor) -> int:
+        relation = relation_size(self.relate, self.score, self.bilinear_dim, query)
+        return max(query.shape[-3:].numel(), relation)
 
 
 class Concatenation(nn.Module):
@@ -35,47 +128,3 @@ class Concatenation(nn.Module):
         a = on_maps(lambda x: conv3x3(x, a_weight, None, conv_padding, self.backend), prototypes)
         b = conv3x3(query, b_weight, conv_bias, conv_padding, self.backend)
         return (a.movedim(-3, -1) + b.movedim(-3, -1)[:, None]).movedim(-1, -3)
-
-
-class RelationNet(Regression):
-    smallest_side = Comparator.SMALLEST_SIDE
-
-    def __init__(self, channels: int, side: int) -> None:
-        super().__init__(channels, side)
-        self.align: nn.Module = ClassSum()
-        self.relate = Concatenation()
-        self.score = Comparator(2 * channels, side)
-
-    def forward(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        pair = self.pair(support, labels, query, ways)
-        if self.can_fuse():
-            return self.score.finish(self.relate(*pair, **self.score.first_conv()))
-        return self.score(self.relate(*pair))
-
-    def pair(
-        self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int
-    ) -> tuple[Tensor, Tensor]:
-        """The two maps that are concatenated."""
-        return self.align(query, support, labels, ways), query
-
-    def can_fuse(self) -> bool:
-        return is_plain(self.relate, Concatenation) and is_plain(self.score, Comparator)
-
-    def relations(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        return self.relate(*self.pair(support, labels, query, ways)).mean((-2, -1))
-
-    def pair_size(self, query: Tensor) -> int:
-        relation = 0 if self.can_fuse() else 2 * query.shape[-3:].numel()
-        return max(tomm_size(self.align, query), relation)
-
-
-class RelationNetTOMM(WithTOMM, RelationNet):
-    def __init__(self, channels: int, side: int, **d: Any) -> None:
-        align = make_tomm(channels, **d)
-        super().__init__(channels, side)
-        self.align = align
-
-
-class RelationNetGPBP(TOAN):
-    options = GPBP_OPTIONS
-    make_align = staticmethod(lambda channels: ClassSum())

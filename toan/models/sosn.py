@@ -1,32 +1,43 @@
 """SoSN (Zhang and Koniusz, arXiv 1811.04167): RelationNet on second-order statistics."""
 
-from typing import ClassVar
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from toan.models.align import ClassMean
-from toan.models.comparator import COMPARATOR_WIDTH
-from toan.models.layout import autocorrelation
-from toan.models.relationnet import RelationNet
-from toan.runtime.options import Option
+from toan.models.backbones import init_convs
+from toan.models.base import FewShotModel
+from toan.models.comparator import COMPARATOR_WIDTH, Regressor, regression_loss
+from toan.models.encoders import EncoderSource
+from toan.models.layout import autocorrelation, on_maps
+from toan.models.options import check_options
+from toan.models.relationnet import Concatenation
+from toan_kernels.nn import ConvBlock
 
-RELATIONNET_INPUTS = 576  # of its first linear layer
 
+class SoSN(FewShotModel):
+    builtin_name = "sosn"
 
-class SoSN(RelationNet):
-    options: ClassVar = {"power_slope": Option(100.0, "η, the slope of the power normalisation")}
-    smallest_side = 1
+    def __init__(
+        self,
+        encoder: EncoderSource = "convnet64",
+        *,
+        power_slope: float = 100.0,
+        **encoder_options: Any,
+    ) -> None:
+        super().__init__(encoder, **encoder_options)
+        check_options(power_slope=power_slope)
+        self.power_slope = power_slope
+        self.align = ClassMean()
+        self.relate = Concatenation()
+        self.score = self.make_comparator(side=self.feature_shape[0])
 
-    def __init__(self, channels: int, side: int, power_slope: float) -> None:
-        super().__init__(1, channels)  # the comparator reads a c x c matrix as a grey image
-        self.align, self.power_slope = ClassMean(), power_slope
-        # Adam's step in a hidden unit grows with its inputs, and with 12,544 silences it for good.
-        self.score.gain = min(1, RELATIONNET_INPUTS / self.score.hidden.in_features)
+    def make_comparator(self, side: int) -> nn.Module:
+        return SimilarityNetwork(side)
 
-    def pair(
-        self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int
-    ) -> tuple[Tensor, Tensor]:
-        return self.pool(self.align(query, support, labels, ways)), self.pool(query)
+    def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
+        prototypes = self.align(query, support, labels, ways)
+        return self.score(self.relate(self.pool(prototypes), self.pool(query)))
 
     def pool(self, maps: Tensor) -> Tensor:
         """[..., c, h, w] -> [..., 1, c, c]: 2 sigmoid(ηM) - 1, for M of trace 1."""
@@ -34,5 +45,30 @@ class SoSN(RelationNet):
         trace = moments.diagonal(0, -2, -1).sum(-1).clamp_min(1e-12)[..., None, None]
         return (self.power_slope / 2 * moments / trace).tanh().unsqueeze(-3).to(maps.dtype)
 
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def criterion(self, logits: Tensor, query_labels: Tensor) -> Tensor:
+        return regression_loss(logits, query_labels)
+
     def pair_size(self, query: Tensor) -> int:
         return max(query.shape[-3:].numel(), COMPARATOR_WIDTH * query.shape[-3] ** 2)
+
+
+class SimilarityNetwork(Regressor):
+    """Four conv blocks on two c x c matrices, read as an image's channels; two linear layers."""
+
+    def __init__(self, side: int) -> None:
+        # Unpadded, four blocks take 64x64 to 2x2, and would leave nothing of less than 46x46.
+        padding = 0 if side >= 46 else 1
+        blocks = nn.Sequential()
+        for channels in (2, COMPARATOR_WIDTH, COMPARATOR_WIDTH, COMPARATOR_WIDTH):
+            side += 2 * padding - 2
+            pool = side > 1
+            blocks.append(ConvBlock(channels, COMPARATOR_WIDTH, padding=padding, pool=pool))
+            side = side // 2 if pool else side
+        super().__init__(COMPARATOR_WIDTH * side**2, hidden=8)
+        self.blocks = init_convs(blocks)
+
+    def forward(self, relation: Tensor) -> Tensor:
+        return self.regress(on_maps(self.blocks, relation).flatten(2))

@@ -1,13 +1,12 @@
-"""Backbones from timm, convolutional or ViT, as encoders."""
+"""Backbones from timm, convolutional or ViT."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from toan.errors import InputError
-from toan.models.encoders import Encoder
 
 
 class TimmBackbone(nn.Module):
@@ -21,23 +20,37 @@ class TimmBackbone(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.pooled:
             return self.net(x)[..., None, None]
-        x = self.net.forward_features(x)
-        if not isinstance(x, Tensor):
-            raise InputError(
-                "it ends in several feature maps, not one, so it suits only what pools its "
-                "features: `toan predict` and the model 'cosine'"
-            )
-        if x.ndim == 3:  # tokens [N, prefix + hw, c]; the class and register tokens have no place
-            # CoaT and VOLO have a class token, but don't count it.
-            side = math.isqrt(x.shape[1] - getattr(self.net, "num_prefix_tokens", 0))
-            return x[:, -side * side :].unflatten(1, (side, side)).movedim(-1, 1)
-        return x.movedim(-1, 1) if getattr(self.net, "output_fmt", None) == "NHWC" else x
+        return feature_maps(self.net, self.net.forward_features(x))
 
 
-def timm_encoder(
-    name: str, image_size: int | None, *, pooled: bool, frozen: bool, pretrained: bool
-) -> Encoder:
-    """The encoder for `backbone="timm:NAME"`; `image_size` defaults to the backbone's own."""
+def feature_maps(net: nn.Module, features: Any) -> Tensor:
+    """What `net.forward_features` returned, as maps [N, c, h, w]."""
+    if not isinstance(features, Tensor):
+        raise InputError(
+            "it ends in several feature maps, not one, so it suits only what pools its "
+            "features: `toan predict` and the model 'cosine'"
+        )
+    if features.ndim == 3:  # tokens [N, prefix + hw, c]; class and register tokens have no place
+        # CoaT and VOLO have a class token, but don't count it.
+        side = math.isqrt(features.shape[1] - getattr(net, "num_prefix_tokens", 0))
+        return features[:, -side * side :].unflatten(1, (side, side)).movedim(-1, 1)
+    return features.movedim(-1, 1) if getattr(net, "output_fmt", None) == "NHWC" else features
+
+
+class Timm(NamedTuple):
+    """A backbone, with what it takes and gives."""
+
+    backbone: TimmBackbone
+    image_size: int
+    feature_shape: tuple[int, int, int]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def load_timm(
+    name: str, image_size: int | None, pooled: bool, frozen: bool, pretrained: bool
+) -> Timm:
+    """What `backbone="timm:NAME"` stands for. `image_size` defaults to the backbone's own."""
     try:
         import timm
     except ImportError as error:
@@ -71,7 +84,7 @@ def timm_encoder(
         raise InputError(
             f"backbone 'timm:{name}' could not be loaded for image_size={image_size}: {error}"
         ) from error
-    return Encoder(backbone, image_size, (c, h, w), published.mean, published.std, frozen)
+    return Timm(backbone, image_size, (c, h, w), published.mean, published.std)
 
 
 def _freeze_head(net: Any, probe: Tensor) -> None:

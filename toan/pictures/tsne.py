@@ -64,5 +64,6 @@ def _relation(classifier: Classifier, query: Tensor) -> Tensor:
     """One query's relations to all C classes, each averaged over positions: [1, C * M]."""
     examples = classifier._examples
     episode = examples.features, examples.labels, query, len(examples.classes)
-    relations = classifier._model.relations(*episode)
+    method = getattr(classifier._model, "relations", None)
+    relations = method(*episode) if method else None
     return classifier._logits(query) if relations is None else relations.flatten(1).float().cpu()

@@ -16,9 +16,10 @@ from torch import Tensor
 
 from toan import runs
 from toan.errors import InputError
+from toan.models import from_format_1
 from toan.prediction.examples import Examples
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS = "model."  # the start of their names
 
 
@@ -93,7 +94,8 @@ def _unpack(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Stored:
     if not examples.features.isfinite().all():
         raise ValueError("its features are not all finite")
     weights = {k.removeprefix(WEIGHTS): v for k, v in tensors.items() if k.startswith(WEIGHTS)}
-    return Stored(dict(notes["model"]), None if notes["pretrained"] else weights, examples)
+    config = from_format_1(notes["model"]) if notes["classifier"] == 1 else dict(notes["model"])
+    return Stored(config, None if notes["pretrained"] else weights, examples)
 
 
 def _survives_json(label: Any) -> bool:

@@ -12,6 +12,7 @@ from toan.data import EpisodeSampler
 from toan.models import FewShotModel, Model
 from toan.models.backbones import BACKBONES
 from toan.training.augment import DRAWS, augment, draws, roughen
+from toan_kernels import TOMM
 from toan_kernels.nn import wide
 
 BATCH_IMAGES = 64
@@ -66,15 +67,18 @@ class FastEpisodes(AugmentedEpisodes):
         super().__init__(model, sampler, seed)
         # A quarter of the supports' positions costs TOMM a third less.
         large = model.feature_shape[-1] >= THINNED_SIDE
-        self.stride = 2 if large and model.takes_thinned_supports() else 1
+        self.stride = 2 if large and isinstance(getattr(model, "align", None), TOMM) else 1
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         ways, shots = self.sampler.ways, self.sampler.shots
         # A small episode's batch statistics are far from the running ones that testing uses.
         support, query = self.model.encoder.eval()(images).split([ways * shots, len(labels)])
         support = support[..., :: self.stride, :: self.stride].unflatten(0, (ways, shots))
-        logits = self.model.logits(support, None, query, ways)
-        return self.model.fast_criterion(logits, labels), _accuracy(logits, labels)
+        logits = wide(self.model.logits(support, None, query, ways))
+        loss = F.cross_entropy(logits, labels)
+        if type(self.model).criterion is not FewShotModel.criterion:
+            loss = loss + self.model.criterion(logits, labels)
+        return loss, _accuracy(logits, labels)
 
 
 class Classification(nn.Module):
@@ -126,7 +130,7 @@ class AllPairs(nn.Module):
         return images, torch.bucketize(rows, self.ends, right=True)
 
     def forward(self, images: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        pairs = self.model.all_pairs(self.model.encoder(images))
+        pairs = self.model.all_pairs(self.model.encoder(images))  # type: ignore[operator]
         assert pairs is not None
         ways, each = self.sampler.ways, len(images) // self.sampler.ways
         # Rolled by 1 to K − 1, each class's k-th image meets every other of its images as a shot.

@@ -16,8 +16,7 @@ from toan.data.splits import PARTS, SplitChoice
 from toan.errors import InputError
 from toan.evaluation.protocol import SPLIT_SEED
 from toan.models import Foreign, Model, as_few_shot, create_model
-from toan.models.create import find_head, set_backend
-from toan.models.head import Head
+from toan.models.create import set_backend
 from toan.runtime.console import remark
 from toan.training import resuming
 from toan.training.settings import Settings
@@ -179,13 +178,14 @@ def _make_model(
     if str(options.get("backbone")).startswith("timm:") and request.training.get("pretrain"):
         # Before any download.
         raise InputError(f"{options['backbone']} is pretrained already, so leave out --pretrain")
-    if request.training.get("recipe") == "fast":
-        options = {**find_head(options.get("name", "toan")).fast_options, **options}
+    has_gpbp = options.get("name", "toan") in ("toan", "relationnet+gpbp")
+    if request.training.get("recipe") == "fast" and has_gpbp:
+        options = {"bilinear_dim": 128, **options}
     return create_model(**{**options, "backend": backend})
 
 
 def _compares_all_pairs(model: Model) -> bool:
-    return isinstance(model, Head) and type(model).all_pairs is not Head.all_pairs
+    return not isinstance(model, Foreign) and hasattr(model, "all_pairs")
 
 
 def _why_not_pretrain(model: Model) -> str | None:

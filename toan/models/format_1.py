@@ -1,0 +1,71 @@
+"""What the model of a run or classifier of format 1 is today.
+
+Format 1's Bi-FRN and SoSN are not their authors' models, and their weights fit no other layers.
+They are kept here so that stored files give the logits that they always gave.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from toan.models.bifrn import BiFRN
+from toan.models.comparator import Comparator
+from toan.models.encoders import EncoderSource
+from toan.models.sosn import SoSN
+from toan.models.transformer import SelfAttention, feed_forward
+
+
+def from_format_1(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's configuration as format 1 stored it -> `create_model`'s keywords."""
+    upgraded = dict(config)
+    if config.get("name") in ("bifrn", "sosn"):
+        upgraded["name"] += "-format1"
+    if config.get("embedding") == "none":
+        upgraded.setdefault("key_channels", 64)
+    return upgraded
+
+
+class BiFRNFormat1(BiFRN):
+    """It refines with PyTorch's encoder layer, and averages the shots' errors."""
+
+    builtin_name = "bifrn-format1"
+
+    def __init__(
+        self, encoder: EncoderSource = "conv4", *, dropout: float = 0.1, **encoder_options: Any
+    ) -> None:
+        super().__init__(encoder, dropout=dropout, **encoder_options)
+        self.refine = PostNormLayer(self.feature_shape[0])
+
+    def shots_counted(self, support: Tensor, ways: int) -> float:
+        return 1.0
+
+
+class PostNormLayer(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.self_attn = SelfAttention(channels, heads=1)
+        self.linear1 = nn.Linear(channels, channels)
+        self.linear2 = nn.Linear(channels, channels)
+        self.norm1 = nn.LayerNorm(channels)
+        self.norm2 = nn.LayerNorm(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.norm1(x + self.self_attn(x))
+        return self.norm2(x + feed_forward(x, self.linear1, self.linear2))
+
+
+class SoSNFormat1(SoSN):
+    """It has TOAN's comparator of two blocks."""
+
+    builtin_name = "sosn-format1"
+
+    def make_comparator(self, side: int) -> nn.Module:
+        return ScaledComparator(2, side)
+
+
+class ScaledComparator(Comparator):
+    """The linear layers' input is scaled down as if it had RelationNet's 576 values."""
+
+    def regress(self, rows: Tensor) -> Tensor:
+        return super().regress(rows * min(1, 576 / rows.shape[-1]))

@@ -1,0 +1,49 @@
+"""Self-attention over an image's positions, on tokens [N, hw, c].
+
+`nn.TransformerEncoderLayer` isn't used, because in eval mode it reads its layers' weights without
+calling them, and so skips an adapter such as LoRA. The weights here have the same names as its own.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class SelfAttention(nn.Module):
+    """`nn.MultiheadAttention` of tokens with themselves. It calls `out_proj`."""
+
+    def __init__(self, channels: int, heads: int, *, bias: bool = True) -> None:
+        super().__init__()
+        self.heads = heads
+        self.in_proj_weight = nn.Parameter(torch.empty(3 * channels, channels))
+        self.in_proj_bias = nn.Parameter(torch.zeros(3 * channels)) if bias else None
+        self.out_proj = nn.Linear(channels, channels)
+        nn.init.xavier_uniform_(self.in_proj_weight)
+        nn.init.zeros_(self.out_proj.bias)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        projected = F.linear(tokens, self.in_proj_weight, self.in_proj_bias)
+        # Each is [N, heads, hw, c / heads].
+        query, key, value = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value)
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
+
+
+class PreNormLayer(nn.Module):
+    """A Transformer's encoder layer, with a layer norm at the start of each branch."""
+
+    def __init__(self, channels: int, heads: int, hidden: int) -> None:
+        super().__init__()
+        self.self_attn = SelfAttention(channels, heads)
+        self.linear1 = nn.Linear(channels, hidden)
+        self.linear2 = nn.Linear(hidden, channels)
+        self.norm1 = nn.LayerNorm(channels)
+        self.norm2 = nn.LayerNorm(channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.self_attn(self.norm1(x))
+        return x + feed_forward(self.norm2(x), self.linear1, self.linear2)
+
+
+def feed_forward(x: Tensor, linear1: nn.Module, linear2: nn.Module) -> Tensor:
+    return linear2(F.gelu(linear1(x)))
