@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--record", type=Path, metavar="FILE", help="write results as JSON, after every row")
     add("--resume", action="store_true", help="keep the rows that --record's file already has")
     add("--full", action="store_true", help="add the sweep, training, memory, scaling and drop-in")
-    add("--exhaustive", action="store_true", help="try every recipe for best PyTorch: takes hours")
+    add("--exhaustive", action="store_true", help="try every variant for best PyTorch: takes hours")
     add("--no-compile", action="store_true", help="leave torch.compile out of best PyTorch")
     add("--tiny", action="store_true", help="rehearse at tiny sizes")
     add("--interpreter", action="store_true", help="as --tiny, on Triton; set TRITON_INTERPRET=1")

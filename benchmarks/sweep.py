@@ -4,13 +4,12 @@ python -m benchmarks.sweep --op tomm --map 5x5x640 7x7x512 --type float32 --pass
 """
 
 import argparse
-import os
 from pathlib import Path
 
 from benchmarks.speed import tables
 from benchmarks.speed.ops import ATTENTION_OPS, SWEEP, sweep
 from benchmarks.speed.suite import Suite
-from benchmarks.speed.timing import Setup, type_name
+from benchmarks.speed.timing import Setup, type_name, use_huge_pages
 from toan_kernels.backends import BACKENDS
 
 MAPS = {shape.map.replace("×", "x"): shape for shape in SWEEP}
@@ -32,10 +31,10 @@ def main() -> None:
     add("--tiny", action="store_true", help="rehearse at tiny sizes")
     add("--record", type=Path, metavar="FILE", help="write results as JSON")
     args = parser.parse_args()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # see conftest.py
+    use_huge_pages()
 
     options = dict(backend=args.backend, compile=args.compile, tiny=args.tiny)
-    setup = Setup.best_device(**options, quick=not args.memory, search=not args.no_search)
+    setup = Setup.best_device(**options, quick=not args.memory)
     suite = Suite(setup, args.record)
     cells = [
         cell
@@ -48,7 +47,7 @@ def main() -> None:
     if not cells:
         parser.error("this device has no bfloat16 products, so the sweep has no such cells")
     for cell in cells:
-        print(f"{cell}: {tables.line(suite.race(cell))}", flush=True)
+        print(tables.line(cell, suite.race(cell, [] if args.no_search else None)), flush=True)
     print(f"\n{tables.markdown(suite.results)}")
 
 

@@ -11,14 +11,14 @@ import torch
 
 from benchmarks.conftest import setup_of
 from benchmarks.speed.episodes import SCALING
-from benchmarks.speed.suite import QUICK, works
+from benchmarks.speed.rows import SHORT, works
 from benchmarks.speed.timing import SLOW_SECONDS, graphed
 
 
 def pytest_generate_tests(metafunc):
     if "work" in metafunc.fixturenames:
         rows = [
-            pytest.param(work, marks=[pytest.mark.full] * (work not in QUICK))
+            pytest.param(work, marks=[] if work in SHORT else [pytest.mark.full])
             for work in works(setup_of(metafunc.config))
         ]
         metafunc.parametrize(

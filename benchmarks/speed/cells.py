@@ -24,13 +24,16 @@ def share(part: float, whole: float) -> str:
 
 
 def _by_round(theirs: list[float], ours: list[float]) -> list[float]:
-    """Calls in one round meet the same machine, whose speed drifts from round to round."""
+    """Calls in one round meet the same machine, whose speed drifts from round to round. A baseline
+    that left early has too few for that, and is compared with our median."""
+    if len(theirs) < FEW:
+        return [time / statistics.median(ours) for time in theirs]
     return [a / b for a, b in zip(theirs, ours, strict=False)]
 
 
 def lead(race: Data) -> float:
     """Our speed over best PyTorch's."""
-    return statistics.median(_by_round(race["samples"][race["recipe"]], race["samples"]["fused"]))
+    return statistics.median(_by_round(race["samples"][race["variant"]], race["samples"]["fused"]))
 
 
 def ratio(theirs: list[float], ours: list[float]) -> str:
@@ -48,6 +51,7 @@ def versus(race: Data, contender: str) -> str:
 
 
 def versus_best(race: Data) -> str:
-    marks = AT_EDGE * race.get("at_edge", False)
-    marks += ON_TORCH * ("torch" in race.get("ran_on", {}).values())
-    return f"{versus(race, race['recipe'])} {marks}".strip()
+    marks = AT_EDGE if race["at_edge"] else ""
+    if "torch" in race["ran_on"].values():
+        marks += ON_TORCH
+    return f"{versus(race, race['variant'])} {marks}".strip()

@@ -1,33 +1,40 @@
 """Whole episodes as rows of a race: from NCHW image tensors to logits, or to an optimiser step."""
 
 import copy
+import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.speed.baselines import best_inference, best_training, plain
-from benchmarks.speed.baselines.recipe import Recipe, in_chunks
-from benchmarks.speed.judge import Judge
+from benchmarks.speed.baselines.variant import Variant, in_chunks
+from benchmarks.speed.memory import lean_variants
+from benchmarks.speed.nearest import COMPILED_SELECTIONS, search_stages
 from benchmarks.speed.search import (
     COMPILED,
     DENSE,
     SDPA_BACKENDS,
     Ladder,
     Search,
-    Stage,
     choices,
+    chunks_of,
     sdpa_forms,
 )
 from benchmarks.speed.timing import Run, Setup, type_name
+from benchmarks.speed.work import Stage, Work
 from toan.models import FewShotModel, create_model
 
 IMAGE_SIZE = 84
 TINY_IMAGE_SIZE = 50  # 11x11 maps, of which the comparator drops a border as it does of 19x19
 CLIP = 0.5
+BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d
+# The models whose encoders differ. The others take ProtoNet's, which is tuned and compiled once.
+ENCODERS = ("protonet", "dn4", "bitomm")
 ENCODED = 75  # images, in the search for the best encoder
 
 
@@ -41,26 +48,42 @@ def images(setup: Setup, count: int, seed: int) -> Tensor:
     return F.interpolate(coarse, size, mode="bilinear").to(setup.device)
 
 
+def _standardise(layer: nn.Linear, run: Callable[[], object]) -> None:
+    """Give the layer's outputs in `run` a mean of 0 and a spread of 1. Left as drawn, PABN's logits
+    would all be equal in bfloat16, and any contender would agree with them."""
+    outputs: list[Tensor] = []
+    with layer.register_forward_hook(lambda layer, inputs, out: outputs.append(out)):
+        run()
+    mean = outputs[0].mean(0)
+    spread = (outputs[0] - mean).std()
+    layer.weight.div_(spread)
+    layer.bias.sub_(mean).div_(spread)
+
+
 @cache
 def shared_model(setup: Setup, name: str, bilinear_dim: int | None = None) -> FewShotModel:
-    """A model in eval mode whose batch norms fit `images`, so that its logits depend on them."""
+    """A model in eval mode that is scaled to fit `images`, so that its logits depend on them."""
     torch.manual_seed(0)
     size = TINY_IMAGE_SIZE if setup.tiny else IMAGE_SIZE
     if setup.tiny and bilinear_dim:
         bilinear_dim //= 16
     model = create_model(name, backend=setup.backend, bilinear_dim=bilinear_dim, image_size=size)
-    norms = [layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d)]
+    norms = [layer for layer in model.modules() if isinstance(layer, BATCH_NORMS)]
     with torch.no_grad():
         for parameter in model.parameters():  # no bias stays 0, and no map the identity
             parameter.add_(torch.randn_like(parameter), alpha=0.1 if parameter.dim() == 1 else 0.01)
-        if name not in ("protonet", "dn4"):  # one encoder, so that it is tuned and compiled once
+        if name not in ENCODERS:
             model.encoder.load_state_dict(shared_model(setup, "protonet").encoder.state_dict())
         for norm in norms:
             norm.momentum = 1.0
-        plain.logits(model.to(setup.device), images(setup, 2, 0)[:, None], images(setup, 3, 1))
+        episode = images(setup, 3, 0)[:, None], images(setup, 3, 1)
+        plain.logits(model.to(setup.device), *episode)
         for norm in norms:
             norm.momentum = 0.1
-    return model.eval()
+        model.eval()
+        if name in ("pabn", "lrpabn"):  # whose comparators have no batch norm
+            _standardise(model.score.hidden, partial(plain.logits, model, *episode))
+    return model
 
 
 def _inference(setup: Setup, forward: Callable[..., Tensor], *inputs: Tensor) -> Run:
@@ -77,8 +100,8 @@ def _encoder(setup: Setup, name: str, compiled: bool) -> Callable[[Tensor], Tens
 
 
 @dataclass(frozen=True)
-class _Encoding:
-    """An encoder alone. Its recipe is searched once, and serves every model that has it."""
+class _Encoding(Work):
+    """An encoder alone. Its variant is searched once, and serves every model that has it."""
 
     model: str
 
@@ -91,26 +114,35 @@ class _Encoding:
             setup, lambda x: plain.encode(model, x).movedim(1, -1), self._images(setup)
         )
 
-    def best(self, setup: Setup, recipe: Recipe) -> Run:
-        encode = _encoder(setup, self.model, recipe.encoder_compiled)
+    def fused(self, setup: Setup) -> Run:
+        encoder = shared_model(setup, self.model).encoder
+        return _inference(setup, lambda x: encoder(x).movedim(1, -1), self._images(setup))
+
+    def best(self, setup: Setup, variant: Variant) -> Run:
+        encode = _encoder(setup, self.model, variant.encoder_compiled)
         return _inference(
-            setup, partial(in_chunks, encode, recipe.encoder_chunk), self._images(setup)
+            setup, partial(in_chunks, encode, variant.encoder_chunk), self._images(setup)
         )
 
     def stages(self, setup: Setup) -> list[Stage]:
-        chunks = [choices("encoder_chunk", 5, 1, None), Ladder("encoder_chunk", ENCODED)]
-        return [*chunks * (not setup.cuda), choices("encoder_compiled", False, True)]
+        compiled = choices("encoder_compiled", False, True)
+        if setup.cuda:
+            return [compiled]
+        ladder = Ladder("encoder_chunk", chunks_of(ENCODED))
+        return [choices("encoder_chunk", 5, 1, None), ladder, compiled]
 
 
 @cache
 def _best_encoding(setup: Setup, name: str) -> Stage:
     work = _Encoding(name)
-    recipe = next(iter(Search(setup, work, Judge(setup, work.plain)).times))
-    return [{key: value for key, value in asdict(recipe).items() if key.startswith("encoder")}]
+    search = Search(setup, work, work.judge(setup))
+    search.explore()
+    best = next(iter(search.times))
+    return [dict(encoder_chunk=best.encoder_chunk, encoder_compiled=best.encoder_compiled)]
 
 
 @dataclass(frozen=True)
-class Episode:
+class Episode(Work):
     model: str = "toan"
     bilinear_dim: int | None = None
     ways: int = 5
@@ -124,7 +156,16 @@ class Episode:
         return f"{width}, {self.ways}-way {self.shots}-shot, {self.queries} queries{kind}"
 
     def model_for(self, setup: Setup) -> FewShotModel:
-        return shared_model(setup, self.model, *[self.bilinear_dim] * (self.model == "toan"))
+        if self.bilinear_dim is None:  # the cache tells a default from an argument that is None
+            return shared_model(setup, self.model)
+        return shared_model(setup, self.model, self.bilinear_dim)
+
+    def lean(self, ranked: list[Variant]) -> list[Variant]:
+        return lean_variants(ranked, backward=False)
+
+    def describe(self, setup: Setup) -> dict[str, Any]:
+        parameters = sum(p.numel() for p in self.model_for(setup).parameters())
+        return {"queries": len(self.inputs(setup)[1]), "parameters": parameters}
 
     def inputs(self, setup: Setup) -> tuple[Tensor, Tensor]:
         """Support [C, K, 3, H, W] and query [P, 3, H, W] images."""
@@ -149,35 +190,54 @@ class Inference(Episode):
 
     @property
     def _encoder_name(self) -> str:
-        return "dn4" if self.model == "dn4" else "protonet"
+        return self.model if self.model in ENCODERS else "protonet"
 
-    def best(self, setup: Setup, recipe: Recipe) -> Run:
-        encode = _encoder(setup, self._encoder_name, recipe.encoder_compiled)
-        head = best_inference.head(self.model_for(setup), setup.dtype, recipe)
+    def best(self, setup: Setup, variant: Variant) -> Run:
+        encode = _encoder(setup, self._encoder_name, variant.encoder_compiled)
+        head = best_inference.head(self.model_for(setup), setup.dtype, variant)
 
         def forward(support: Tensor, query: Tensor) -> Tensor:
             parts = support.flatten(0, 1), query
-            if recipe.encoder_chunk is None:
+            if variant.encoder_chunk is None:
                 features = encode(torch.cat(parts)).split([len(part) for part in parts])
             else:
-                features = [in_chunks(encode, recipe.encoder_chunk, part) for part in parts]
+                features = [in_chunks(encode, variant.encoder_chunk, part) for part in parts]
             return head(features[0].unflatten(0, support.shape[:2]), features[1])
 
         return _inference(setup, forward, *self.inputs(setup))
 
     def stages(self, setup: Setup) -> list[Stage]:
         stages = [_best_encoding(setup, self._encoder_name)]
-        if self.model == "toan" and setup.cuda:
+        ladder = Ladder("chunk", chunks_of(self.queries))
+        if self.model == "dn4":
+            support, query = self.inputs(setup)
+            positions = math.prod(self.model_for(setup).feature_shape[1:])
+            rows, class_size = len(query) * positions, support.shape[1] * positions
+            stages += search_stages(setup, rows, len(support), class_size, plain.NEIGHBOURS)
+            return [*stages, COMPILED_SELECTIONS]
+        if self.model == "bitomm" and setup.cuda:
+            stages += [choices("attention", "shared", "sdpa-rows", "sdpa-pairs"), SDPA_BACKENDS]
+        elif self.model == "bitomm":
+            attention = choices("attention", "shared", "convs", "sdpa-rows", "sdpa-pairs")
+            stages += [choices("chunk", 5, 25), attention, ladder]
+        elif self.model == "toan" and setup.cuda:
             stages += [sdpa_forms(self.shots), SDPA_BACKENDS, DENSE]
         elif self.model == "toan":
             attention = [dict(attention=form, align_first=False) for form in ("sdpa-rows", "convs")]
-            attention += [dict(attention="sdpa-rows", align_first=True)]
-            attention += [dict(attention="sdpa-shots", align_first=True)] * (self.shots > 1)
-            stages += [choices("chunk", 1, 5, 25), attention, DENSE, Ladder("chunk", self.queries)]
+            attention.append(dict(attention="sdpa-rows", align_first=True))
+            if self.shots > 1:
+                attention.append(dict(attention="sdpa-shots", align_first=True))
+            stages += [choices("chunk", 1, 5, 25), attention, DENSE, ladder]
         elif not setup.cuda:
-            stages += [choices("chunk", 5, 1, 25, None), Ladder("chunk", self.queries)]
-        # A compilation takes seconds. By default they go to the rows of the whole-model table.
-        return stages + [COMPILED] * (setup.exhaustive or self in WHOLE_MODEL)
+            stages += [choices("chunk", 5, 1, 25, None), ladder]
+        # On a CPU a compilation takes seconds, and the other rows' heads are small or like these.
+        if setup.exhaustive or setup.cuda or self in WHOLE_MODEL or self.model == "bitomm":
+            stages.append(COMPILED)
+        return stages
+
+    def compiled(self, variant: Variant) -> list[Variant]:
+        heads = COMPILED_SELECTIONS if self.model == "dn4" else [dict(compiled=True)]
+        return [replace(variant, **head, encoder_compiled=True) for head in heads]
 
 
 @dataclass(frozen=True)
@@ -201,9 +261,10 @@ class TrainingStep(Episode):
             with setup.autocast():
                 logits = forward(support, query).float()
             F.mse_loss(logits.sigmoid(), target).backward()
-            nn.utils.clip_grad_norm_(parameters, CLIP)
+            norm = nn.utils.clip_grad_norm_(parameters, CLIP)
             optimizer.step()
-            return [logits.detach(), *(parameter.grad for parameter in parameters)]
+            # Clipping would hide gradients that are all too large; their norm shows it.
+            return [logits.detach(), *(parameter.grad for parameter in parameters), norm]
 
         return run
 
@@ -220,9 +281,9 @@ class TrainingStep(Episode):
             setup, model, lambda support, query: model(support, None, query), fused=True
         )
 
-    def best(self, setup: Setup, recipe: Recipe) -> Run:
+    def best(self, setup: Setup, variant: Variant) -> Run:
         model = self._copy(setup).to(memory_format=torch.channels_last)
-        return self._step(setup, model, best_training.forward(model, recipe), fused=True)
+        return self._step(setup, model, best_training.forward(model, variant), fused=True)
 
     def stages(self, setup: Setup) -> list[Stage]:
         batch_norm = dict(moments=False, chunk=None, dense=False)
@@ -230,7 +291,7 @@ class TrainingStep(Episode):
             moments = [dict(moments=True, dense=dense) for dense in (False, True)]
             return [sdpa_forms(self.shots), SDPA_BACKENDS, [batch_norm, *moments], COMPILED]
         moments = [dict(moments=True, chunk=chunk) for chunk in (1, 5)]
-        chunks = [[*moments, batch_norm], Ladder("chunk", self.queries, moments=True)]
+        chunks = [[*moments, batch_norm], Ladder("chunk", chunks_of(self.queries), moments=True)]
         return [choices("attention", "sdpa-rows"), *chunks, COMPILED]
 
 

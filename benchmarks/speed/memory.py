@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.baselines.recipe import TORCH_BACKEND, Recipe
-from benchmarks.speed.search import Work, baseline
+from benchmarks.speed.baselines.variant import TORCH_BACKEND, Variant
 from benchmarks.speed.timing import Run, Setup
+from benchmarks.speed.work import Work
 
 MIB = 2**20
 
@@ -42,28 +42,27 @@ def added_peak(run: Callable[[], object], cuda: bool = False) -> float:
     return (peak() - before) / MIB
 
 
-def lean_recipes(ranked: list[Recipe], backward: bool) -> list[Recipe]:
-    """The fastest recipe, and the fastest with SDPA, remade to trade time for memory."""
+def lean_variants(ranked: list[Variant], backward: bool) -> list[Variant]:
+    """The fastest variant, and the fastest with SDPA, remade to trade time for memory."""
     eager = [r for r in ranked if r != TORCH_BACKEND and not r.compiled]
     starts = eager[:1] + [r for r in eager if r.uses_sdpa][:1]
     changes = dict(chunk=1, align_first=False, remake=backward, encoder_compiled=False)
-    lean = [replace(r, **changes, encoder_chunk=1 if r.encoder_chunk else None) for r in starts]
-    return [TORCH_BACKEND, *lean]
+    return [replace(r, **changes, encoder_chunk=1 if r.encoder_chunk else None) for r in starts]
 
 
-def _build(setup: Setup, work: Work, how: str | Recipe) -> Run:
-    return baseline(setup, work, how) if isinstance(how, Recipe) else getattr(work, how)(setup)
+def _build(setup: Setup, work: Work, how: str | Variant) -> Run:
+    return work.baseline(setup, how) if isinstance(how, Variant) else getattr(work, how)(setup)
 
 
 def _measure(
-    setup: Setup, work: Work, contenders: list[str | Recipe], threads: int
+    setup: Setup, work: Work, contenders: list[str | Variant], threads: int
 ) -> dict[str, float]:
     torch.set_num_threads(threads)
     peaks = {}
     for how in dict.fromkeys(contenders):
         run = _build(setup, work, how)
         # Code that loads on first use doesn't count, nor does the compiler. Scratch memory does.
-        if (isinstance(how, Recipe) and how.compiles) or setup.cuda:
+        if (isinstance(how, Variant) and how.compiles) or setup.cuda:
             run()
         else:
             _build(replace(setup, tiny=True, compile=False), work, how)()
@@ -71,8 +70,8 @@ def _measure(
     return peaks
 
 
-def measure(setup: Setup, work: Work, contenders: list[str | Recipe]) -> dict[str, float]:
-    """MiB for each contender, which is "fused", "plain" or a recipe."""
+def measure(setup: Setup, work: Work, contenders: list[str | Variant]) -> dict[str, float]:
+    """MiB for each contender, which is "fused", "plain" or a variant."""
     if setup.cuda:  # PyTorch counts its own allocations there, so no fresh process is needed
         return _measure(setup, work, contenders, torch.get_num_threads())
     context = multiprocessing.get_context("forkserver")  # which imports PyTorch only once

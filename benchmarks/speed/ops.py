@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,18 +12,20 @@ from torch.utils.checkpoint import checkpoint
 
 import toan_kernels as tk
 from benchmarks.speed.baselines import best_ops, plain
-from benchmarks.speed.baselines.recipe import Recipe, bind, in_chunks, maybe_compiled
+from benchmarks.speed.baselines.variant import Variant, bind, in_chunks, maybe_compiled
+from benchmarks.speed.memory import lean_variants
 from benchmarks.speed.search import (
     COMPILED,
     DENSE,
     SDPA_BACKENDS,
     Ladder,
-    Stage,
     choices,
+    chunks_of,
     sdpa_forms,
 )
 from benchmarks.speed.timing import Run, Setup, type_name
 from benchmarks.speed.watch import winograd_products
+from benchmarks.speed.work import Stage, Work
 
 GROUPS = 4
 ATTENTION_OPS = ("tomm", "tomm_distance")
@@ -54,7 +56,7 @@ SWEEP = (
 
 
 @dataclass(frozen=True)
-class Op:
+class Op(Work):
     op: str
     shape: Shape = PAPER
     conv: bool = False
@@ -62,20 +64,21 @@ class Op:
     dtype: torch.dtype | None = None
 
     def __str__(self) -> str:
-        words = [self.op + " + conv" * self.conv]
-        words += [self.shape.map] * (self.shape.map != PAPER.map)
-        words += [f"{self.shape.shots}-shot"] * (self.op != "gpbp")
-        words += [type_name(self.dtype)] if self.dtype else []
-        return ", ".join([*words, "forward" + " and backward" * self.backward])
+        words = [f"{self.op} + conv" if self.conv else self.op]
+        if self.shape.map != PAPER.map:
+            words.append(self.shape.map)
+        if self.op != "gpbp":
+            words.append(f"{self.shape.shots}-shot")
+        if self.dtype:
+            words.append(type_name(self.dtype))
+        words.append("forward and backward" if self.backward else "forward")
+        return ", ".join(words)
 
     def _sizes(self, setup: Setup) -> tuple[int, int, int, int, int]:
         """Queries, ways, channels, the maps' side, and M."""
-        shape = self.shape
-        return (
-            (2, 2, 16, 5, 32)
-            if setup.tiny
-            else (shape.queries, 5, shape.channels, shape.side, 1024)
-        )
+        if setup.tiny:
+            return 2, 2, 16, 5, 32
+        return self.shape.queries, 5, self.shape.channels, self.shape.side, 1024
 
     def _inputs(self, setup: Setup) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Maps and weights, by the names of the op's arguments."""
@@ -136,36 +139,36 @@ class Op:
         maps, weights = self._inputs(setup)
         return self._run(lambda: getattr(plain, self.op)(**maps, **weights), maps, weights)
 
-    def best(self, setup: Setup, recipe: Recipe) -> Run:
+    def best(self, setup: Setup, variant: Variant) -> Run:
         maps, weights = self._inputs(setup)
-        prepare = partial(best_ops.prepare, recipe, self._sizes(setup)[2], weights)
+        prepare = partial(best_ops.prepare, variant, self._sizes(setup)[2], weights)
         shared = [name for name in maps if name in ("key", "value")]
 
         def attend(key: Tensor, value: Tensor, query: Tensor, *rest: Tensor, **w: Tensor) -> Tensor:
             if self.op == "tomm_distance":
-                return best_ops.tomm_distance(recipe, query, key, value, *rest)
-            prototypes = best_ops.tomm(recipe, query, key, value)
+                return best_ops.tomm_distance(variant, query, key, value, *rest)
+            prototypes = best_ops.tomm(variant, query, key, value)
             return best_ops.gpbp(prototypes, *rest, **w) if rest else prototypes
 
         op = best_ops.gpbp if self.op == "gpbp" else attend
         if self.backward:
-            op = maybe_compiled(op, recipe.compiled)
-            op = partial(checkpoint, op, use_reentrant=False) if recipe.remake else op
+            op = maybe_compiled(op, variant.compiled)
+            op = partial(checkpoint, op, use_reentrant=False) if variant.remake else op
         else:
-            op = bind(op, prepare(), recipe.compiled)
+            op = bind(op, prepare(), variant.compiled)
 
         def forward() -> Tensor:
             last = {name: x.movedim(-3, -1).contiguous() for name, x in maps.items()}
             chunk = partial(op, *map(last.pop, shared), **(prepare() if self.backward else {}))
-            out = in_chunks(chunk, recipe.chunk, *last.values())
+            out = in_chunks(chunk, variant.chunk, *last.values())
             return out if self.op == "tomm_distance" else out.movedim(-1, -3)
 
         return self._run(forward, maps, weights)
 
     def stages(self, setup: Setup) -> list[Stage]:
-        sdpa, ladder = sdpa_forms(self.shape.shots), Ladder("chunk", self.shape.queries)
+        sdpa, ladder = sdpa_forms(self.shape.shots), Ladder("chunk", chunks_of(self.shape.queries))
         small = self.shape.side**2 <= SMALL_MAP
-        products = ["gemm", *["gram"] * (self.op == "tomm_distance" and small)]
+        products = ["gemm", "gram"] if self.op == "tomm_distance" and small else ["gemm"]
         if self.op in ATTENTION_OPS and setup.cuda:
             return [sdpa, SDPA_BACKENDS, choices("attention", *products), COMPILED]
         if self.op in ATTENTION_OPS:
@@ -174,11 +177,25 @@ class Op:
                 forms += [dict(attention=form, chunk=n) for form in (*products, "convs")]
             return [forms, ladder, COMPILED]
         if setup.cuda:
-            return [*[sdpa, SDPA_BACKENDS] * (self.op != "gpbp"), DENSE, COMPILED]
+            attention = [sdpa, SDPA_BACKENDS] if self.op == "tomm_gpbp" else []
+            return [*attention, DENSE, COMPILED]
         # Without the conv, chunks have to be joined into a copy of Z.
-        chunks = choices("chunk", 1, 5, None) if self.conv else choices("chunk", None, 1, 5)
-        attention = [choices("attention", "sdpa-rows", "convs")] * (self.op != "gpbp")
-        return [chunks, *attention, *[DENSE] * setup.exhaustive, ladder, COMPILED]
+        stages = [choices("chunk", 1, 5, None) if self.conv else choices("chunk", None, 1, 5)]
+        if self.op == "tomm_gpbp":
+            stages.append(choices("attention", "sdpa-rows", "convs"))
+        if setup.exhaustive:
+            stages.append(DENSE)
+        return [*stages, ladder, COMPILED]
+
+    def lean(self, ranked: list[Variant]) -> list[Variant]:
+        return lean_variants(ranked, backward=True)
+
+    def describe(self, setup: Setup) -> dict[str, Any]:
+        facts: dict[str, Any] = {"flops": self.flops(setup)}
+        if self.op in ATTENTION_OPS and self.shape in SWEEP:
+            shape, dtype = f"{self.shape.map}, {self.shape.shots}", type_name(setup.dtype)
+            facts["cell"] = dict(op=self.op, shape=shape, dtype=dtype, backward=self.backward)
+        return facts
 
     def flops(self, setup: Setup) -> int:
         """Twice the multiply-adds in the op's matrix products, with Winograd's for the CPU's conv.
@@ -187,17 +204,20 @@ class Op:
         """
         queries, ways, c, side, m = self._sizes(setup)
         pairs, positions = queries * ways, side * side
-        # Forward: QK and PV. Backward: QK again, dP, dQ, dK and dV.
-        attention = pairs * self.shape.shots * positions**2 * c * (7 if self.backward else 2)
-        # Backward: the projection again, and the gradients of its input and its weight.
-        projections = (pairs + queries) * positions * m * c // GROUPS * (4 if self.backward else 1)
-        if setup.kernels == "cpu":
-            products = winograd_products(m, pairs, side - 2, side - 2)
-        else:
-            products = pairs * (side - 2) ** 2 * 9
-        conv = products * m * c * (3 if self.backward else 1) * self.conv
-        relation = (projections + conv) * (self.op not in ATTENTION_OPS)
-        return 2 * (attention * (self.op != "gpbp") + relation)
+        total = 0
+        if self.op != "gpbp":
+            # Forward: QK and PV. Backward: QK again, dP, dQ, dK and dV.
+            total += pairs * self.shape.shots * positions**2 * c * (7 if self.backward else 2)
+        if self.op not in ATTENTION_OPS:
+            # Backward: the projection again, and the gradients of its input and its weight.
+            total += (pairs + queries) * positions * m * c // GROUPS * (4 if self.backward else 1)
+        if self.conv:
+            if setup.kernels == "cpu":
+                products = winograd_products(m, pairs, side - 2, side - 2)
+            else:
+                products = pairs * (side - 2) ** 2 * 9
+            total += products * m * c * (3 if self.backward else 1)
+        return 2 * total
 
 
 # tomm_gpbp with the conv is all but the encoder of a model, and races among the whole episodes.
@@ -212,7 +232,7 @@ OPS = [
 
 def sweep(setup: Setup) -> list[Op]:
     """The cells of the sweep. Those that are also in OPS are equal to them, and race once."""
-    dtypes = [torch.float32, *[torch.bfloat16] * setup.native_bfloat16]
+    dtypes = [torch.float32, torch.bfloat16] if setup.native_bfloat16 else [torch.float32]
     return [
         Op(op, shape, backward=backward, dtype=None if dtype == setup.dtype else dtype)
         for op in ATTENTION_OPS

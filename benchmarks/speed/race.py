@@ -5,20 +5,23 @@ import statistics
 from dataclasses import dataclass
 
 from benchmarks.speed import watch
-from benchmarks.speed.baselines.recipe import TORCH_BACKEND, Recipe
-from benchmarks.speed.judge import Judge
-from benchmarks.speed.search import Search, Work
-from benchmarks.speed.timing import CLOSE, Effort, Run, Setup, graphed, interleave
+from benchmarks.speed.baselines.variant import TORCH_BACKEND, Variant
+from benchmarks.speed.search import Search
+from benchmarks.speed.timing import CLOSE, SLOW_SECONDS, Effort, Run, Setup, graphed, interleave
+from benchmarks.speed.work import Work
+
+FAR_BEHIND = 2  # times the best PyTorch's time
 
 
 @dataclass
 class Result:
-    medians: dict[str, float]  # seconds, of "plain", "fused" and each recipe that raced
+    medians: dict[str, float]  # seconds, of "plain", "fused" and whatever else raced
     samples: dict[str, list[float]]
-    trials: dict[Recipe, float]  # the search's times, fastest first
-    recipe: Recipe | None  # the winner among the baselines. None: nothing beat plain PyTorch
-    sdpa: Recipe | None  # the fastest with scaled_dot_product_attention, if asked for
+    trials: dict[Variant, float]  # the search's times, fastest first
+    variant: Variant | None  # the winner among the baselines. None: nothing beat plain PyTorch
+    sdpa: Variant | None  # the fastest with scaled_dot_product_attention, if asked for
     ran_on: dict[str, str]  # the back end that each of our ops took
+    libraries: list[str]  # the other libraries that raced
 
 
 def race(
@@ -26,29 +29,44 @@ def race(
     work: Work,
     effort: Effort,
     *,
+    variants: list[Variant] | None = None,
     with_sdpa: bool = False,
     beside: dict[str, Run] | None = None,
 ) -> Result:
-    """Race plain PyTorch, the search's finalists and our ops. The runs `beside` take turns too."""
-    judge = Judge(setup, work.plain)
+    """Race plain PyTorch, the search's finalists and our ops. The runs `beside` take turns too.
+
+    `variants` are tried in place of the search. The torch back end is tried in any case.
+    """
+    judge = work.judge(setup)
     fused = graphed(setup, work.fused(setup))
     judge.check(f'backend="{setup.backend}"', fused())
     ran_on = watch.back_ends(setup, work.fused(setup))
+    libraries = work.libraries(setup, judge)
     search = Search(setup, work, judge)
-    search.attempt(TORCH_BACKEND)
+    if variants is None:
+        search.explore()
+    for variant in [*(variants or []), TORCH_BACKEND]:
+        if search.allows(variant):
+            search.attempt(variant)
 
-    trials, sdpa = search.times, search.fastest_sdpa * with_sdpa
-    finalists = [r for r in list(trials)[:2] if trials[r] <= CLOSE * min(trials.values())]
-    rivals = {str(r): search.runs[r] for r in finalists + sdpa if trials[r] < math.inf}
-    if not rivals:
-        raise RuntimeError(f"no recipe for {work} can run here; the warnings say why")
+    trials, fastest = search.times, min(search.times.values())
+    if fastest == math.inf:
+        raise RuntimeError(f"no variant of {work} can run here; the warnings say why")
+    finalists = [variant for variant in list(trials)[:2] if trials[variant] <= CLOSE * fastest]
+    sdpa = next((v for v in search.fastest_sdpa if with_sdpa and v in search.runs), None)
+    if sdpa:
+        finalists.append(sdpa)
+    baselines = {str(variant): search.runs[variant] for variant in finalists}
+    # Where plain PyTorch is slow and far behind, the call that gave the judge its results is its
+    # only one: repeating it would take most of the benchmark's time.
+    samples = {"plain": [round(judge.plain_seconds, 3)]}
+    if setup.cuda or judge.plain_seconds < max(2 * SLOW_SECONDS, FAR_BEHIND * fastest):
+        baselines["plain"] = work.plain(setup)
     del judge, search
 
-    baselines = {"plain": work.plain(setup), **rivals}
-    runs = {**baselines, "fused": fused, **(beside or {})}
-    samples = interleave(setup, runs, effort, baselines)
+    runs = {**baselines, "fused": fused, **libraries, **(beside or {})}
+    samples |= interleave(setup, runs, effort, baselines)
     medians = {name: statistics.median(times) for name, times in samples.items()}
     winner = min(baselines, key=medians.__getitem__)
-    recipe = next((recipe for recipe in trials if str(recipe) == winner), None)
-    raced = next((recipe for recipe in sdpa if str(recipe) in rivals), None)
-    return Result(medians, samples, trials, recipe, raced, ran_on)
+    variant = next((variant for variant in finalists if str(variant) == winner), None)
+    return Result(medians, samples, trials, variant, sdpa, ran_on, list(libraries))

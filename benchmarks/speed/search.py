@@ -5,21 +5,15 @@ import math
 import time
 import warnings
 from dataclasses import replace
-from functools import reduce
-from operator import or_
-from typing import Any, Protocol
+from typing import Any
 
-import torch
-
-from benchmarks.speed.baselines.recipe import TORCH_BACKEND, Recipe
+from benchmarks.speed.baselines.variant import Variant
 from benchmarks.speed.judge import Judge
 from benchmarks.speed.timing import Run, Setup, graphed, seconds
-
-# Alternatives for some fields of a recipe, each as the changes that it makes.
-Stage = list[dict[str, Any]]
+from benchmarks.speed.work import Stage, Work
 
 WARM_SECONDS = 0.5  # an eager call this long needs no warm-up to be ranked
-CHUNKS = (1, 2, 3, 5, 10, 15, 25, 50, 75)
+CHUNKS = (1, 2, 3, 5, 8, 10, 15, 16, 25, 32, 50, 75)
 
 
 def choices(name: str, *values: object) -> Stage:
@@ -32,100 +26,97 @@ SDPA_BACKENDS = choices("sdpa", None, "FLASH_ATTENTION", "CUDNN_ATTENTION", "EFF
 
 
 def sdpa_forms(shots: int) -> Stage:
-    return choices("attention", "sdpa-rows", "sdpa-pairs", *["sdpa-shots"] * (shots > 1))
+    forms = choices("attention", "sdpa-rows", "sdpa-pairs")
+    return forms + choices("attention", "sdpa-shots") if shots > 1 else forms
+
+
+def chunks_of(count: int) -> list[int]:
+    return [size for size in CHUNKS if size < count and count % size == 0]
 
 
 class Ladder(Stage):
-    """Every size of chunk that divides `count`, from 1 to the whole. The search moves along it
-    until the leader has been tried against both of its neighbours. Chunks need `required`."""
+    """Rising sizes for one field, and then None for the whole. The search moves along it until the
+    leader has been tried against both of its neighbours. Every step also sets `required`."""
 
-    def __init__(self, field: str, count: int, **required: Any) -> None:
-        self.field = field
-        self.sizes = [size for size in CHUNKS if size < count and count % size == 0] + [None]
+    def __init__(self, field: str, sizes: list[int], **required: Any) -> None:
+        self.field, self.sizes = field, [*sizes, None]
         super().__init__({field: size, **required} for size in self.sizes)
 
-    def neighbours(self, recipe: Recipe) -> list[Recipe]:
-        at = self.sizes.index(getattr(recipe, self.field))
+    def neighbours(self, variant: Variant) -> list[Variant]:
+        at = self.sizes.index(getattr(variant, self.field))
         near = self[max(at - 1, 0) : at] + self[at + 1 : at + 2]
-        return [replace(recipe, **changes) for changes in near]
+        return [replace(variant, **changes) for changes in near]
 
 
-class Work(Protocol):
-    """One row of a table: a hashable description that can build each contender."""
-
-    dtype: torch.dtype | None  # None: the setup's
-
-    def plain(self, setup: Setup) -> Run: ...
-    def best(self, setup: Setup, recipe: Recipe) -> Run: ...
-    def fused(self, setup: Setup) -> Run: ...
-    def stages(self, setup: Setup) -> list[Stage]:
-        """The choices that make a recipe, in the order of the search, likeliest first."""
-
-
-def baseline(setup: Setup, work: Work, recipe: Recipe) -> Run:
-    if recipe == TORCH_BACKEND:
-        return work.fused(replace(setup, backend="torch"))
-    return work.best(setup, recipe)
+def combined(changes: Any) -> dict[str, Any]:
+    """Several changes as one. Where two set the same field, the later wins."""
+    return {field: value for change in changes for field, value in change.items()}
 
 
 class Search:
-    """`times` holds the recipes that were tried, fastest first; one that can't run has inf."""
+    """`times` holds the variants that were tried, fastest first; one that can't run has inf."""
 
     def __init__(self, setup: Setup, work: Work, judge: Judge) -> None:
         self.setup, self.work, self.judge = setup, work, judge
-        self.times: dict[Recipe, float] = {}
-        self.runs: dict[Recipe, Run] = {}
-        stages = work.stages(setup) if setup.search else []
-        start = Recipe(**reduce(or_, [s[0] for s in stages if not isinstance(s, Ladder)], {}))
-        if setup.exhaustive and stages:
-            ladders = [stage for stage in stages if isinstance(stage, Ladder)]
-            fixed = [stage for stage in stages if not isinstance(stage, Ladder)]
-            stages = [[reduce(or_, changes) for changes in itertools.product(*fixed)], *ladders]
+        self.times: dict[Variant, float] = {}
+        self.runs: dict[Variant, Run] = {}
+
+    def explore(self) -> None:
+        """Go through the work's stages."""
+        stages = self.work.stages(self.setup)
+        ladders = [stage for stage in stages if isinstance(stage, Ladder)]
+        fixed = [stage for stage in stages if not isinstance(stage, Ladder)]
+        eager = [stage[0] for stage in fixed if not stage[0].get("compiled")]
+        start = Variant(**combined(eager))
+        if self.setup.exhaustive:
+            every = [combined(changes) for changes in itertools.product(*fixed)]
+            stages = [[{}, *every], *ladders]
         for stage in stages:
             while untried := self._untried(stage, next(iter(self.times), start)):
-                for recipe in untried:
-                    self.attempt(recipe)
+                for variant in untried:
+                    self.attempt(variant)
                 if not isinstance(stage, Ladder):
                     break
 
     @property
-    def fastest_sdpa(self) -> list[Recipe]:
-        return [recipe for recipe in self.times if recipe.uses_sdpa][:1]
+    def fastest_sdpa(self) -> list[Variant]:
+        return [variant for variant in self.times if variant.uses_sdpa][:1]
 
-    def attempt(self, recipe: Recipe) -> None:
+    def allows(self, variant: Variant) -> bool:
+        return variant not in self.times and (self.setup.compile or not variant.compiles)
+
+    def attempt(self, variant: Variant) -> None:
         try:
-            self.runs[recipe] = graphed(self.setup, baseline(self.setup, self.work, recipe))
-            self.times[recipe] = self._time(recipe)
+            self.runs[variant] = graphed(self.setup, self.work.baseline(self.setup, variant))
+            self.times[variant] = self._time(variant)
         except RuntimeError as error:
             # Not every back end of SDPA takes every GPU, type and shape, nor does all fit in one.
             if not self.setup.cuda:
                 raise
-            warnings.warn(f"{recipe} can't run here: {error}", stacklevel=1)
-            self.runs.pop(recipe, None)
-            self.times[recipe] = math.inf
+            warnings.warn(f"{variant} can't run here: {error}", stacklevel=1)
+            self.runs.pop(variant, None)
+            self.times[variant] = math.inf
         self.times = dict(sorted(self.times.items(), key=lambda item: item[1]))
         # A run can hold gigabytes, so only those that may still race are kept.
         kept = [*list(self.times)[:2], *self.fastest_sdpa]
-        self.runs = {recipe: self.runs[recipe] for recipe in kept if recipe in self.runs}
+        self.runs = {variant: self.runs[variant] for variant in kept if variant in self.runs}
 
-    def _untried(self, stage: Stage, leader: Recipe) -> list[Recipe]:
+    def _untried(self, stage: Stage, leader: Variant) -> list[Variant]:
         if isinstance(stage, Ladder):
-            recipes = stage.neighbours(leader)
+            variants = stage.neighbours(leader)
         else:
-            recipes = list(dict.fromkeys(replace(leader, **changes) for changes in stage))
-        return [
-            r for r in recipes if r not in self.times and (self.setup.compile or not r.compiles)
-        ]
+            variants = list(dict.fromkeys(replace(leader, **changes) for changes in stage))
+        return [variant for variant in variants if self.allows(variant)]
 
-    def _time(self, recipe: Recipe) -> float:
-        setup, run = self.setup, self.runs[recipe]
+    def _time(self, variant: Variant) -> float:
+        setup, run = self.setup, self.runs[variant]
         start = time.perf_counter()
         results = run()
         first = time.perf_counter() - start
-        self.judge.check(str(recipe), results)
+        self.judge.check(str(variant), results)
         del results
         hopeless = first > 1.5 * min(self.times.values(), default=math.inf) + 0.05
-        if not (recipe.compiles or setup.cuda) and (hopeless or first > WARM_SECONDS):
+        if not (variant.compiles or setup.cuda) and (hopeless or first > WARM_SECONDS):
             return first
         times = [seconds(setup, run)]
         while sum(times) < 0.2 and len(times) < (1 if setup.tiny else 10):

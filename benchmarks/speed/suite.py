@@ -20,41 +20,24 @@ from typing import Any
 import torch
 
 from benchmarks.speed import memory, watch
-from benchmarks.speed.baselines.recipe import Recipe
-from benchmarks.speed.episodes import (
-    MIXED_STEP,
-    PROFILED,
-    SCALING,
-    WHOLE_MODEL,
-    Episode,
-    Inference,
-    TrainingStep,
-)
-from benchmarks.speed.judge import OUTPUT_TOLERANCE, errors
-from benchmarks.speed.ops import ATTENTION_OPS, OPS, SWEEP, Op, sweep
-from benchmarks.speed.paper import TABLES
+from benchmarks.speed.baselines.variant import TORCH_BACKEND, Variant
+from benchmarks.speed.episodes import MIXED_STEP, PROFILED, SCALING, WHOLE_MODEL
+from benchmarks.speed.judge import OUTPUT_TOLERANCE, output_error
+from benchmarks.speed.ops import OPS
 from benchmarks.speed.race import Result, race
-from benchmarks.speed.search import baseline
+from benchmarks.speed.rows import is_weighed, works
 from benchmarks.speed.timing import Effort, Run, Setup, graphed, interleave, type_name
+from benchmarks.speed.work import Work
 from toan.files import replacing
 from toan_kernels.backends import package
 
+__all__ = ["Suite", "merged", "save", "works"]
+
 Row = dict[str, Any]
-Raced = Op | Inference | TrainingStep
 
-HEADLINE = Effort(rounds=7, seconds=6.0, rounds_if_beaten=3)
-OPTIONS = ("tiny", "exhaustive", "compile", "quick", "search")
+HEADLINE = Effort(rounds=7, seconds=3.0, rounds_if_beaten=3)
+OPTIONS = ("tiny", "exhaustive", "compile", "quick")
 BEST_FLOAT32 = "best in float32"
-
-PUBLISHED = [row.work for rows in TABLES.values() for row in rows]
-# Each op and the paper's tables, which fit in ten minutes on 2 cores.
-QUICK = {*(op for op in OPS if op.op == "tomm" or not (op.conv or op.backward)), *PUBLISHED}
-
-
-def works(setup: Setup) -> list[Raced]:
-    """Every row, the headlines first."""
-    mixed = [MIXED_STEP] * (setup.native_bfloat16 and setup.dtype == torch.float32)
-    return list(dict.fromkeys([*WHOLE_MODEL, *mixed, *sweep(setup), *PUBLISHED, *OPS]))
 
 
 def machine(setup: Setup) -> Row:
@@ -79,12 +62,38 @@ def machine(setup: Setup) -> Row:
     return facts
 
 
+def save(path: Path, data: Row) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(json.dumps(data, indent=1, ensure_ascii=False).encode() + b"\n")
+
+
+def _require_same(part: str, earlier: Row, later: Row) -> None:
+    for key, now in later[part].items():
+        if key != "date" and (then := earlier[part].get(key)) != now:
+            raise ValueError(
+                f"the earlier results were made with {key} {then}, and these with {now}"
+            )
+
+
+def merged(results: list[Row]) -> Row:
+    """Several runs on one machine as one. Of a row that more than one has, the last is kept."""
+    first, last = results[0], results[-1]
+    for each in results:
+        _require_same("machine", first, each)
+        if each["options"]["tiny"] != first["options"]["tiny"]:
+            raise ValueError("a rehearsal at tiny sizes can't be merged with real results")
+    parts = ("races", "scaling", "drop_in")
+    return last | {
+        part: {name: row for each in results for name, row in each[part].items()} for part in parts
+    }
+
+
 class Suite:
     """`results` is plain JSON data. With `record`, that file is rewritten after every row."""
 
     def __init__(self, setup: Setup, record: Path | None = None) -> None:
         self.setup, self.record = setup, record
-        self.winners: dict[Raced, Recipe | None] = {}
         self.results: dict[str, Any] = {
             "machine": machine(setup),
             "options": {name: getattr(setup, name) for name in OPTIONS},
@@ -95,54 +104,60 @@ class Suite:
 
     def resume(self) -> None:
         """Start from the rows that `record` holds."""
-        assert self.record is not None
+        if not (self.record and self.record.is_file()):
+            raise ValueError("--resume needs --record with a file that an earlier run wrote")
         earlier = json.loads(self.record.read_bytes())
         for part in ("machine", "options"):
-            for key, now in self.results[part].items():
-                if key != "date" and (then := earlier[part].get(key)) != now:
-                    raise ValueError(f"{self.record} was made with {key} {then}, and this is {now}")
+            _require_same(part, earlier, self.results)
         self.results = earlier
 
     def save(self) -> None:
         if self.record:
-            self.record.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self.record) as file:
-                file.write(json.dumps(self.results, indent=1, ensure_ascii=False).encode() + b"\n")
+            save(self.record, self.results)
 
-    def setup_for(self, work: Raced) -> Setup:
+    def setup_for(self, work: Work) -> Setup:
         return replace(self.setup, dtype=work.dtype or self.setup.dtype)
 
-    def race(self, work: Raced) -> Row:
+    def race(self, work: Work, variants: list[Variant] | None = None) -> Row:
+        """Race one row. With `variants`, best PyTorch is sought among them alone."""
         start, setup = time.perf_counter(), self.setup_for(work)
         headline = work in WHOLE_MODEL and not setup.quick
         result = race(
             setup,
             work,
             HEADLINE if headline else Effort(),
+            variants=variants,
             with_sdpa=work in OPS and work.op == "tomm",
             beside=self._best_float32(work) if work == MIXED_STEP else None,
         )
-        self.winners[work] = result.recipe
-        row = _row(result) | _description(setup, work)
-        if setup.kernels == "cpu" and headline and work in PROFILED:
+        row = _row(result) | work.describe(setup)
+        row |= {"searched": variants is None, "may_compile": setup.compile}
+        if setup.kernels == "cpu" and work in PROFILED and not setup.quick:
             row["kernels"] = watch.profile(setup, work.fused(setup))
         if setup.kernels == "cpu" and (work in OPS or "kernels" in row):
             row["peak_gflops"] = package("cpu").fma_peak()  # beside each row, since speed drifts
-        weighed = headline or ("cell" in row and work.backward and not setup.quick)
-        if weighed and memory.can_measure(setup):
+        if is_weighed(work) and not setup.quick and memory.can_measure(setup):
             row |= _memory(setup, work, result)
         row["wall_seconds"] = round(time.perf_counter() - start, 1)
         self.results["races"][str(work)] = row
         self.save()
         return row
 
-    def _best_float32(self, work: Raced) -> dict[str, Run]:
-        """The winner of the same work in float32, to be timed beside this one."""
+    def compile_ahead(self, work: Work, variants: list[Variant]) -> None:
+        """Fill torch.compile's cache on disk for a later race. Nothing is timed, so many processes
+        may do this at once."""
+        setup = self.setup_for(work)
+        for variant in variants:
+            if variant.compiles:
+                work.baseline(setup, variant)()
+
+    def _best_float32(self, work: Work) -> dict[str, Run]:
+        """The winner of the same work in float32, if that has raced, to be timed beside this."""
         work = replace(work, dtype=None)
-        if work not in self.winners:
-            self.race(work)
-        recipe = self.winners[work]
-        run = baseline(self.setup, work, recipe) if recipe else work.plain(self.setup)
+        row = self.results["races"].get(str(work))
+        if row is None or row["variant"] == "plain":
+            return {}
+        run = work.baseline(self.setup, Variant.parse(row["variant"]))
         run()
         return {BEST_FLOAT32: run}
 
@@ -154,7 +169,7 @@ class Suite:
         base = logits[str(SCALING[0])]
         # Each larger episode starts with the smallest, which its own race holds to plain PyTorch.
         for name, larger in logits.items():
-            (error,) = errors([larger[: base.shape[0], : base.shape[1]]], [base])
+            error = output_error(larger[: base.shape[0], : base.shape[1]], base)
             tolerance = max(OUTPUT_TOLERANCE, 32 * torch.finfo(setup.dtype).eps)
             assert error <= tolerance, f"{name}: the shared logits differ by {error:.2e}"
 
@@ -175,7 +190,7 @@ class Suite:
 
     def drop_in(self, title: str, before: Run, after: Run) -> Row:
         """An example of docs/drop-in.md against the code that it replaces."""
-        (error,) = errors([after()], [before()])
+        error = output_error(after(), before())
         assert error <= OUTPUT_TOLERANCE, f"{title}: before and after differ by {error:.2e}"
         samples = interleave(self.setup, dict(before=before, after=after), Effort(seconds=1.0))
         row = {name: statistics.median(times) for name, times in samples.items()}
@@ -185,37 +200,26 @@ class Suite:
 
 
 def _row(result: Result) -> Row:
-    recipe, medians = str(result.recipe or "plain"), result.medians
+    variant, medians = str(result.variant or "plain"), result.medians
     return {
         "plain": medians["plain"],
-        "best": medians[recipe],
+        "best": medians[variant],
         "fused": medians["fused"],
-        "recipe": recipe,
-        "at_edge": bool(result.recipe and result.recipe.at_edge),
+        "variant": variant,
+        "at_edge": bool(result.variant and result.variant.at_edge),
         "sdpa": medians[str(result.sdpa)] if result.sdpa else None,
         "ran_on": result.ran_on,
+        "libraries": {name: medians[name] for name in result.libraries},
         "samples": result.samples,
         # None: it can't run here.
         "trials": {str(r): round(t, 6) if t < math.inf else None for r, t in result.trials.items()},
     }
 
 
-def _description(setup: Setup, work: Raced) -> Row:
-    if isinstance(work, Episode):
-        parameters = sum(p.numel() for p in work.model_for(setup).parameters())
-        return {"queries": len(work.inputs(setup)[1]), "parameters": parameters}
-    row: Row = {"flops": work.flops(setup)}
-    if work.op in ATTENTION_OPS and work.shape in SWEEP:
-        shape, dtype = f"{work.shape.map}, {work.shape.shots}", type_name(setup.dtype)
-        row["cell"] = dict(op=work.op, shape=shape, dtype=dtype, backward=work.backward)
-    return row
-
-
-def _memory(setup: Setup, work: Raced, result: Result) -> Row:
-    ranked = [recipe for recipe, time in result.trials.items() if time < math.inf]
-    best = result.recipe or "plain"
-    lean = memory.lean_recipes(ranked, backward=isinstance(work, Op))
-    peaks = memory.measure(setup, work, ["fused", *lean, best, "plain"])
+def _memory(setup: Setup, work: Work, result: Result) -> Row:
+    ranked = [variant for variant, time in result.trials.items() if time < math.inf]
+    best = result.variant or "plain"
+    peaks = memory.measure(setup, work, ["fused", TORCH_BACKEND, *work.lean(ranked), best, "plain"])
     leanest = min(peaks.keys() - {"fused"}, key=peaks.__getitem__)
     names = {"fused": "fused", "plain": "plain", "best": str(best), "leanest": leanest}
     return {"memory_mib": {who: peaks[name] for who, name in names.items()}, "memory_trials": peaks}

@@ -18,9 +18,12 @@ from benchmarks.speed.cells import (
     versus_best,
 )
 from benchmarks.speed.episodes import MIXED_STEP, PROFILED, WHOLE_MODEL
+from benchmarks.speed.nearest import NEAREST
 from benchmarks.speed.ops import ATTENTION_OPS, OPS
-from benchmarks.speed.paper import TABLES, published_table
+from benchmarks.speed.paper import TABLE_IX, TABLES, published_table
+from benchmarks.speed.rows import BITOMM
 from benchmarks.speed.suite import BEST_FLOAT32
+from benchmarks.speed.work import Work
 
 MEMORY = {"plain": "Plain", "best": "Fastest", "leanest": "Leanest", "fused": "Fused"}
 
@@ -47,47 +50,55 @@ def _found(works: list[Any], results: Data) -> dict[str, Data]:
     return {str(w): results["races"][str(w)] for w in works if str(w) in results["races"]}
 
 
-def line(race: Data) -> str:
+def line(work: Work, race: Data) -> str:
     """One race in a line of text."""
-    ours, theirs = (f"{number(1e3 * race[who])} ms" for who in ("fused", "best"))
-    backends = " and ".join(dict.fromkeys(race["ran_on"].values()))
-    return f"{versus_best(race)}: {ours} on {backends}, against {theirs} with {race['recipe']}"
+    name = next((row.name for row in TABLE_IX if row.work == work), None)
+    times = "  ".join(f"{who} {number(1e3 * race[who]):>6}" for who in ("fused", "best", "plain"))
+    title = f"Table IX, {name}" if name else str(work)
+    return f"{title:<44} ms: {times}  {versus_best(race)} best"
 
 
 def hardware(results: Data) -> str:
     m = results["machine"]
     if "gpu" in m:
-        device = (
-            f"{m['gpu']} (CUDA {m['cuda']}" + f", Triton {m.get('triton')}" * ("triton" in m) + ")"
-        )
+        triton = f", Triton {m['triton']}" if "triton" in m else ""
+        device = f"{m['gpu']} (CUDA {m['cuda']}{triton})"
     else:
-        kernels = m.get("instruction_set") or (
-            "Triton interpreter" if "triton" in m else "no kernels"
-        )
-        device = f"{m['cpu']} ({kernels}), "
-        device += f"{m['threads']} thread{'s' * (m['threads'] > 1)}"
-        device += ", huge pages on in PyTorch" * m["huge_pages"]
+        kernels = m.get("instruction_set", "Triton interpreter" if "triton" in m else "no kernels")
+        threads = "1 thread" if m["threads"] == 1 else f"{m['threads']} threads"
+        device = f"{m['cpu']} ({kernels}), {threads}"
+        if m["huge_pages"]:
+            device += ", huge pages on in PyTorch"
     software = f'`backend="{m["backend"]}"`, PyTorch {m["torch"]}'
     return f"{device}, {m['dtype']} unless a row says otherwise, {software}, {m['date']}."
 
 
-def _caveats(options: Data) -> Iterator[str]:
-    if options["tiny"]:
+def _caveats(results: Data) -> Iterator[str]:
+    races = results["races"]
+
+    def which(names: list[str]) -> str:
+        return "every row" if len(names) == len(races) else f"{len(names)} of {len(races)} rows"
+
+    if results["options"]["tiny"]:
         yield "**A rehearsal at tiny sizes. These figures mean nothing.**"
-    if not options.get("search", True):
-        yield "**Only the torch back end was raced, so best PyTorch may be faster than this.**"
-    elif not options["compile"]:
-        yield "**torch.compile was left out, so best PyTorch may be slower than it can be.**"
+    if eager := [name for name, race in races.items() if not race["may_compile"]]:
+        yield (
+            f"**torch.compile was left out of {which(eager)}, so best PyTorch may be slower there "
+            "than it can be.**"
+        )
+    if narrow := [name for name, race in races.items() if not race["searched"]]:
+        yield f"In {which(narrow)}, best PyTorch was sought among an earlier search's winners."
 
 
 def _whole_model(results: Data) -> Iterator[str]:
-    races = _found([*WHOLE_MODEL, MIXED_STEP], results)
+    races = _found([*WHOLE_MODEL, MIXED_STEP, *BITOMM], results)
     if races:
         yield "### The whole model"
         yield table(
-            [{"Work": n, **_times(r), "Best PyTorch was": r["recipe"]} for n, r in races.items()]
+            [{"Work": n, **_times(r), "Best PyTorch was": r["variant"]} for n, r in races.items()]
         )
-    if mixed := races.get(str(MIXED_STEP)):
+    mixed = races.get(str(MIXED_STEP))
+    if mixed and BEST_FLOAT32 in mixed["samples"]:
         yield f"The bfloat16 step against best PyTorch in float32: {versus(mixed, BEST_FLOAT32)}."
     if rows := [
         {"Work": n, **_memory(r["memory_mib"])} for n, r in races.items() if "memory_mib" in r
@@ -151,12 +162,44 @@ def _ops(results: Data) -> Iterator[str]:
         row = {"Op": name, **_times(race)}
         row["vs best SDPA"] = f"{race['sdpa'] / race['fused']:.1f}×" if race["sdpa"] else ""
         row |= {"GFLOP/s": number(rate)} | ({"Of peak": f"{rate / peak:.0%}"} if peak else {})
-        rows.append(row | {"Best PyTorch was": race["recipe"]})
+        rows.append(row | {"Best PyTorch was": race["variant"]})
     if rows:
         yield "### The ops"
         measured = f" The measured FMA peak is {peak:.0f} GFLOP/s." if peak else ""
         yield f"64×19×19 maps and M = 1024; 75 queries, or 50 at 5 shots.{measured}"
         yield table(rows)
+
+
+def _beyond_returned(race: Data) -> dict[str, str]:
+    returned = race["returned_mib"]
+    return {"Returned, MiB": number(returned)} | {
+        f"{title}, MiB": f"{max(0, race['memory_mib'][who] - returned):,.0f}"
+        for who, title in MEMORY.items()
+    }
+
+
+def _nearest(results: Data) -> Iterator[str]:
+    races = {n.removeprefix("nearest, "): r for n, r in _found(NEAREST, results).items()}
+    if not races:
+        return
+    leads = [lead(race) for race in races.values()]
+    yield "### `nearest`"
+    yield (
+        f"Over {len(races)} rows the geometric mean against best PyTorch is "
+        f"**{statistics.geometric_mean(leads):.2f}×**, and the worst is **{min(leads):.2f}×**."
+    )
+    yield table(
+        [
+            {"Work": name, **_times(race)}
+            | {f"{library}, ms": number(1e3 * time) for library, time in race["libraries"].items()}
+            | {"Best PyTorch was": race["variant"]}
+            for name, race in races.items()
+        ]
+    )
+    weighed = {name: race for name, race in races.items() if "memory_mib" in race}
+    if weighed:
+        yield "The peak memory that a call adds beyond what it returns, which includes gradients:"
+        yield table([{"Work": name, **_beyond_returned(race)} for name, race in weighed.items()])
 
 
 def _kernels(results: Data) -> Iterator[str]:
@@ -204,7 +247,7 @@ def _drop_in(results: Data) -> Iterator[str]:
         {"Example": title}
         | {f"`{who}`, ms": number(1e3 * row[who]) for who in ("before", "after")}
         | {"Speed-up": ratio(row["samples"]["before"], row["samples"]["after"])}
-        for title, row in results.get("drop_in", {}).items()
+        for title, row in results["drop_in"].items()
     ]
     if rows:
         yield "### The drop-in examples"
@@ -222,11 +265,9 @@ def _losses(results: Data) -> Iterator[str]:
 
 def _marks(results: Data) -> Iterator[str]:
     races = results["races"].values()
-    if any(race.get("at_edge") for race in races):
+    if any(race["at_edge"] for race in races):
         yield f"{AT_EDGE} Best PyTorch won at the edge of its search, with chunks of one."
-    on_torch = {
-        op for race in races for op, ran in race.get("ran_on", {}).items() if ran == "torch"
-    }
+    on_torch = {op for race in races for op, ran in race["ran_on"].items() if ran == "torch"}
     if on_torch:
         ops = ", ".join(f"`{op}`" for op in sorted(on_torch))
         yield f"{ON_TORCH} An op of this row ran on the `torch` back end ({ops})."
@@ -234,10 +275,9 @@ def _marks(results: Data) -> Iterator[str]:
 
 def markdown(results: Data) -> str:
     """Every table for which `results`, those of a Suite, have a row."""
-    blocks = [hardware(results), *_caveats(results["options"]), *_marks(results)]
-    blocks += [*_whole_model(results), *_sweep(results), *_ops(results)]
+    blocks = [hardware(results), *_caveats(results), *_marks(results)]
     for title, rows in TABLES.items():
         blocks += published_table(title, rows, results)
-    for section in (_losses, _kernels, _scaling, _drop_in):
+    for section in (_whole_model, _ops, _nearest, _sweep, _losses, _kernels, _scaling, _drop_in):
         blocks += section(results)
     return "\n\n".join(blocks)

@@ -1,5 +1,6 @@
 """Where a race runs, and how its contenders are timed."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -28,10 +29,9 @@ class Setup:
     dtype: torch.dtype = torch.float32
     backend: str = "auto"
     tiny: bool = False  # sizes that show only that everything runs and agrees
-    exhaustive: bool = False  # every combination of recipes, and torch.compile on every row
+    exhaustive: bool = False  # every combination of variants, and torch.compile on every row
     compile: bool = True
     quick: bool = False  # times alone, with no memory or profile and no extra rounds
-    search: bool = True  # False: the torch back end stands for the best PyTorch
 
     @classmethod
     def best_device(cls, **options: Any) -> "Setup":
@@ -72,6 +72,12 @@ class Effort:
     rounds: int = 5
     seconds: float = 0.5
     rounds_if_beaten: int = 1  # for a baseline that is slow, and well behind another
+
+
+def use_huge_pages() -> None:
+    """Our kernels ask for huge pages. PyTorch does only when told to, and without them the page
+    faults of its large tensors take half of its time. It reads this at its first allocation."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -2,52 +2,48 @@
 
 import itertools
 from dataclasses import replace
-from functools import reduce
-from operator import or_
 
 import pytest
 import torch
 
-from benchmarks.speed.baselines.recipe import TORCH_BACKEND, Recipe
+from benchmarks.speed.baselines.variant import TORCH_BACKEND, Variant
 from benchmarks.speed.episodes import MIXED_STEP
-from benchmarks.speed.judge import Judge
-from benchmarks.speed.memory import lean_recipes
 from benchmarks.speed.ops import Op, sweep
-from benchmarks.speed.search import Ladder, baseline
+from benchmarks.speed.search import Ladder, combined
 from benchmarks.speed.suite import works
 from benchmarks.speed.timing import Setup
 
 from ..kernels.test_autograd import CustomCalls
 
 SETUP = Setup(backend="cpu", tiny=True, compile=False)
-# At tiny sizes the sweep's shapes differ only in their shots, their layout and their recipes.
+# At tiny sizes the sweep's shapes differ only in their shots, their layout and their variants.
 WORKS = [w for w in works(SETUP) if not (isinstance(w, Op) and w.shape.channels in (640, 384))]
 WORKS += [w for w in sweep(SETUP) if w.shape.tokens and w.backward and not w.dtype]
 
 
-def eager_recipes(stages):
+def eager_variants(stages):
     """Every choice of every stage, once. A ladder only tries more sizes of chunk."""
     stages = [stage for stage in stages if not isinstance(stage, Ladder)]
     length = max(map(len, stages))
     for changes in zip(
         *(itertools.islice(itertools.cycle(s), length) for s in stages), strict=True
     ):
-        yield replace(Recipe(**reduce(or_, changes)), compiled=False)
+        yield replace(Variant(**combined(changes)), compiled=False)
 
 
 @pytest.mark.parametrize("work", WORKS, ids=str)
 def test_baselines_agree_with_the_cpu_kernels(work):
     setup = replace(SETUP, dtype=work.dtype or SETUP.dtype)
-    recipes = list(eager_recipes(work.stages(setup)))
-    recipes += lean_recipes(recipes, backward=isinstance(work, Op))
-    assert TORCH_BACKEND in recipes
+    variants = list(eager_variants(work.stages(setup)))
+    variants += work.lean(variants)
     with CustomCalls() as mode:
-        judge = Judge(setup, work.plain)
-        for recipe in recipes:
-            judge.check(str(recipe), baseline(setup, work, recipe)())
+        judge = work.judge(setup)
+        for variant in variants:
+            judge.check(str(variant), work.baseline(setup, variant)())
         assert mode.calls == []
         judge.check("fused", work.fused(setup)())
         assert mode.calls != []
+    judge.check("the torch back end", work.baseline(setup, TORCH_BACKEND)())
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -4,16 +4,16 @@ Batch norms are folded and weights are laid out once, ahead of the timing. Maps 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from benchmarks.speed.baselines import best_ops
+from benchmarks.speed.baselines import best_bitomm, best_nearest, best_ops
 from benchmarks.speed.baselines.best_ops import channels_last
 from benchmarks.speed.baselines.plain import LEAKY_SLOPE, embedding_of, slope_of
-from benchmarks.speed.baselines.recipe import Recipe, bind, in_chunks
+from benchmarks.speed.baselines.variant import Variant, bind, in_chunks, maybe_compiled
 from toan.models.dn4 import NEIGHBOURS
 from toan.models.metric import COSINE_SCALE
 from toan.models.pabn import ROOT_EPSILON
@@ -44,6 +44,7 @@ def _pool(x: Tensor) -> Tensor:
 def encoder(model: nn.Module, dtype: torch.dtype, compiled: bool) -> Callable[[Tensor], Tensor]:
     """Images [N, 3, H, W] -> features [N, h, w, c]."""
     paddings = [block.conv.padding[0] for block in model.encoder.backbone]
+    pools = [block.pool for block in model.encoder.backbone]
     slope = slope_of(model)
     weights = {}
     for i, block in enumerate(model.encoder.backbone):
@@ -58,7 +59,7 @@ def encoder(model: nn.Module, dtype: torch.dtype, compiled: bool) -> Callable[[T
         x = channels_last(images.to(dtype)).movedim(1, -1)
         for i, padding in enumerate(paddings):
             x = convolve(x, w[f"weight{i}"], w[f"bias{i}"], padding)
-            x = _pool(x) if i < 2 else x  # before the ReLU, which then has a quarter to do
+            x = _pool(x) if pools[i] else x  # before the ReLU, which then has a quarter to do
             x = F.leaky_relu_(x, slope) if slope else x.relu_()
         return x
 
@@ -83,32 +84,32 @@ def _finish(pooled: Tensor, *, weight: Tensor, bias: Tensor, **linear: Tensor) -
     return _regress(x.movedim(-1, 2).flatten(2), **linear)
 
 
-def _toan(model: nn.Module, dtype: torch.dtype, recipe: Recipe) -> Head:
+def _toan(model: nn.Module, dtype: torch.dtype, variant: Variant) -> Head:
     relate, score, side = model.relate, model.score, model.score.used_side
     d = _cast(_fold(*embedding_of(model), "weight", "bias"), dtype)
     weights = _fold(relate.u, relate.u_norm, "u", "u_bias")
     weights |= _fold(relate.v, relate.v_norm, "v", "v_bias")
     weights |= _fold(score.block1.conv, score.block1.norm, "conv_weight", "conv_bias")
-    weights = _cast(best_ops.prepare(recipe, relate.u.in_channels, weights), dtype)
+    weights = _cast(best_ops.prepare(variant, relate.u.in_channels, weights), dtype)
 
     def embed(x: Tensor, *, weight: Tensor, bias: Tensor) -> Tensor:
         return F.leaky_relu_(convolve(x, weight, bias), LEAKY_SLOPE)
 
     def relation(key: Tensor, value: Tensor, x: Tensor, query: Tensor, **w: Tensor) -> Tensor:
-        prototypes = x if recipe.align_first else best_ops.tomm(recipe, x, key, value)
+        prototypes = x if variant.align_first else best_ops.tomm(variant, x, key, value)
         return _pool(best_ops.gpbp(prototypes, query, **w))
 
     # In chunks nearly all the time is `relation`'s, and each compilation takes seconds.
-    whole = recipe.compiled and recipe.chunk is None
-    embed_, relation_ = bind(embed, d, whole), bind(relation, weights, recipe.compiled)
+    whole = variant.compiled and variant.chunk is None
+    embed_, relation_ = bind(embed, d, whole), bind(relation, weights, variant.compiled)
     finish = bind(_finish, _cast(_regressor_weights(score), dtype), whole)
 
     def head(support: Tensor, query: Tensor) -> Tensor:
         query = query[:, :side, :side].contiguous()  # the pools drop the rest
         key, x = embed_(support), embed_(query)
-        if recipe.align_first:
-            x = best_ops.tomm(recipe, x, key, support)
-        return finish(in_chunks(partial(relation_, key, support), recipe.chunk, x, query))
+        if variant.align_first:
+            x = best_ops.tomm(variant, x, key, support)
+        return finish(in_chunks(partial(relation_, key, support), variant.chunk, x, query))
 
     return head
 
@@ -167,10 +168,24 @@ def _matchingnet(support: Tensor, query: Tensor) -> Tensor:
     return (COSINE_SCALE * cosines).unflatten(1, support.shape[:2]).exp().mean(2).log()
 
 
-def _dn4(support: Tensor, query: Tensor) -> Tensor:
-    cosines = convolve(F.normalize(query, dim=-1), support.reshape(-1, query.shape[-1], 1, 1), None)
-    nearest = cosines.unflatten(-1, (len(support), -1)).topk(NEIGHBOURS, sorted=False).values
-    return nearest.sum((1, 2, 4), dtype=torch.float32)
+def _dn4(variant: Variant) -> Head:
+    """It needs the best cosines, and not their places."""
+    normalise = maybe_compiled(_unit_rows, variant.compiled)
+
+    @cache
+    def searcher(class_size: int) -> Callable[[Tensor, Tensor], tuple[Tensor, ...]]:
+        return best_nearest.searcher(variant, class_size, NEIGHBOURS, indices=False)
+
+    def head(support: Tensor, query: Tensor) -> Tensor:
+        keys = _unit_rows(support).flatten(1, 3)
+        (cosines,) = searcher(keys.shape[1])(normalise(query).flatten(0, 2), keys)
+        return cosines.unflatten(2, (len(query), -1)).sum((1, 3)).T
+
+    return head
+
+
+def _unit_rows(x: Tensor) -> Tensor:
+    return F.normalize(x, dim=-1).to(x.dtype)
 
 
 def _pabn(prototypes: Tensor, query: Tensor, **w: Tensor) -> Tensor:
@@ -178,12 +193,16 @@ def _pabn(prototypes: Tensor, query: Tensor, **w: Tensor) -> Tensor:
     return _regress(F.normalize(z * (z.abs() + ROOT_EPSILON).rsqrt(), dim=-1), **w)
 
 
-def head(model: nn.Module, dtype: torch.dtype, recipe: Recipe) -> Head:
+def head(model: nn.Module, dtype: torch.dtype, variant: Variant) -> Head:
     """Everything after the encoder. The work on the supports alone is done once an episode."""
     weights: dict[str, Tensor] = {}
     match model.config["name"]:
         case "toan":
-            return _toan(model, dtype, recipe)
+            return _toan(model, dtype, variant)
+        case "dn4":
+            return _dn4(variant)
+        case "bitomm":
+            return best_bitomm.head(model, variant)
         case "relationnet":
             prepare, compare, weights = _relationnet(model, dtype)
         case "lrpabn":
@@ -196,7 +215,5 @@ def head(model: nn.Module, dtype: torch.dtype, recipe: Recipe) -> Head:
         case "matchingnet":
             prepare = lambda x: F.normalize(x.flatten(2).float(), dim=-1)  # noqa: E731
             compare = _matchingnet
-        case "dn4":
-            prepare, compare = partial(F.normalize, dim=-1), _dn4
-    bound = bind(compare, _cast(weights, dtype), recipe.compiled)
-    return lambda support, query: in_chunks(partial(bound, prepare(support)), recipe.chunk, query)
+    bound = bind(compare, _cast(weights, dtype), variant.compiled)
+    return lambda support, query: in_chunks(partial(bound, prepare(support)), variant.chunk, query)

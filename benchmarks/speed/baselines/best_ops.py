@@ -1,38 +1,33 @@
 """The ops in the fastest forms that PyTorch offers. Maps are [..., h, w, c], channels last.
 
-The forms that the `torch` back end uses come from there. The others win on some CPU or shape only.
+Each form wins on some device or shape.
 """
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.speed.baselines.recipe import Recipe
-from toan_kernels.inputs import Attention, Bilinear
+from benchmarks.speed.baselines.variant import Variant
+from toan_kernels.inputs import Bilinear
 from toan_kernels.reference import convolve
 from toan_kernels.torch.gpbp import relate
-from toan_kernels.torch.tomm import gemm, sdpa
 
 # Each formulation takes query [P, n, d], key [C, K, m, d] and value [C, K, m, c], and returns
 # [P, n, C, c] with whatever strides it gets for free.
 
 
-def _from_back_end(
-    form: Callable[[Attention], Tensor], query: Tensor, key: Tensor, value: Tensor
-) -> Tensor:
-    ways, shots, _, width = key.shape
-    offsets = key.new_empty(ways + 1, dtype=torch.int32)  # with equal shots, only its size is read
-    tensors = query[None], key.flatten(0, 1)[None], value.flatten(0, 1)[None], offsets
-    x = Attention(*tensors, None, None, shots, joint=False, scale=width**-0.5, dropout_p=0.0)
-    return form(x).squeeze(0).transpose(0, 1).unflatten(0, query.shape[:2])
-
-
-_sdpa_rows = partial(_from_back_end, sdpa)
+def _sdpa_rows(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The positions of all queries are one sequence, and supports are the heads."""
+    keys, values = key.flatten(0, 1)[None], value.flatten(0, 1)[None]
+    rows = query.flatten(0, 1).expand(1, keys.shape[1], -1, -1)
+    aligned = F.scaled_dot_product_attention(rows, keys, values).squeeze(0)
+    if key.shape[1] > 1:
+        aligned = aligned.unflatten(0, key.shape[:2]).mean(1)
+    return aligned.transpose(0, 1).unflatten(0, query.shape[:2])
 
 
 def _sdpa_shots(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -54,6 +49,18 @@ def _sdpa_pairs(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return aligned if key.shape[1] == 1 else aligned.unflatten(2, key.shape[:2]).mean(3)
 
 
+def _gemm(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """One product gives all the logits, and the next also sums over the shots."""
+    ways, shots, positions, width = key.shape
+    rows, zero = query.flatten(0, 1), query.new_zeros(())
+    logits = torch.addmm(zero, rows, key.flatten(0, 2).T, beta=0, alpha=width**-0.5)
+    weights = logits.unflatten(1, (-1, positions)).softmax(-1).view(len(rows), ways, -1)
+    aligned = torch.baddbmm(
+        zero, weights.transpose(0, 1), value.flatten(1, 2), beta=0, alpha=1 / shots
+    )
+    return aligned.transpose(0, 1).unflatten(0, query.shape[:2])
+
+
 def _convs(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """The two products as 1x1 convs: they run in oneDNN, which on some CPUs beats the BLAS."""
     ways, shots, positions, width = key.shape
@@ -68,26 +75,26 @@ ATTENTION: dict[str | None, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "sdpa-rows": _sdpa_rows,
     "sdpa-shots": _sdpa_shots,
     "sdpa-pairs": _sdpa_pairs,
-    "gemm": partial(_from_back_end, gemm),
+    "gemm": _gemm,
     "convs": _convs,
 }
 
 
-def tomm(recipe: Recipe, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def tomm(variant: Variant, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """[P, h, w, d], [C, K, h', w', d], [C, K, h', w', c] -> [P, C, h, w, c]"""
-    with sdpa_kernel(getattr(SDPBackend, recipe.sdpa)) if recipe.sdpa else nullcontext():
-        attend = ATTENTION[recipe.attention]
+    with sdpa_kernel(getattr(SDPBackend, variant.sdpa)) if variant.sdpa else nullcontext():
+        attend = ATTENTION[variant.attention]
         aligned = attend(query.flatten(1, 2), key.flatten(2, 3), value.flatten(2, 3))
     return aligned.transpose(1, 2).unflatten(2, query.shape[1:3])
 
 
 def tomm_distance(
-    recipe: Recipe, query: Tensor, key: Tensor, value: Tensor, target: Tensor
+    variant: Variant, query: Tensor, key: Tensor, value: Tensor, target: Tensor
 ) -> Tensor:
     """As `tomm`, with target [P, h, w, c] -> [P, C]"""
-    if recipe.attention == "gram":
+    if variant.attention == "gram":
         return _gram_distance(query, key, value, target)
-    prototypes, target = tomm(recipe, query, key, value), target[:, None]
+    prototypes, target = tomm(variant, query, key, value), target[:, None]
     apart = prototypes - target if prototypes.requires_grad else prototypes.sub_(target)
     if torch.compiler.is_compiling():
         return apart.float().square().sum((2, 3, 4))
@@ -109,10 +116,10 @@ def _gram_distance(query: Tensor, key: Tensor, value: Tensor, target: Tensor) ->
     )
 
 
-def prepare(recipe: Recipe, channels: int, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+def prepare(variant: Variant, channels: int, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """GPBP's weights as `gpbp` wants them."""
     weights = weights | {name: weights[name].flatten(1) for name in "uv" if name in weights}
-    for name in "uv" if recipe.dense else ():
+    for name in "uv" if variant.dense else ():
         weights[name] = torch.block_diag(*weights[name].chunk(channels // weights[name].shape[1]))
     return {name: channels_last(weight) for name, weight in weights.items()}
 

@@ -9,13 +9,20 @@ from torch import Tensor, nn
 
 from benchmarks.speed.baselines import best_ops
 from benchmarks.speed.baselines.plain import LEAKY_SLOPE, embedding_of
-from benchmarks.speed.baselines.recipe import Recipe, in_chunks, maybe_compiled
+from benchmarks.speed.baselines.variant import Variant, in_chunks, maybe_compiled
 from toan_kernels.reference import convolve
 
 
 def _finish(block: nn.Module, y: Tensor, pool: bool = True) -> Tensor:
     y = block.norm(y)
     return (F.max_pool2d(y, 2) if pool else y).relu_()  # after the pool, a quarter of the work
+
+
+def encode(model: nn.Module, images: Tensor) -> Tensor:
+    x = (best_ops.channels_last(images) - model.encoder.mean) / model.encoder.std
+    for block in model.encoder.backbone:
+        x = _finish(block, block.conv(x), block.pool)
+    return x
 
 
 def _fold_batch(layer: nn.Module, norm: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,20 +41,17 @@ def _fold_batch(layer: nn.Module, norm: nn.Module, x: Tensor) -> tuple[Tensor, T
     return layer.weight * scale.view(-1, 1, 1, 1), norm.bias - out_mean * scale
 
 
-def forward(model: nn.Module, recipe: Recipe) -> Callable[[Tensor, Tensor], Tensor]:
+def forward(model: nn.Module, variant: Variant) -> Callable[[Tensor, Tensor], Tensor]:
     """Images [C, K, 3, H, W], [P, 3, H, W] -> logits [P, C]."""
     relate, score, (d_conv, d_norm) = model.relate, model.score, embedding_of(model)
 
     def align(support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
-        x = best_ops.channels_last(torch.cat([query, support.flatten(0, 1)]))
-        x = (x - model.encoder.mean) / model.encoder.std
-        for index, block in enumerate(model.encoder.backbone):
-            x = _finish(block, block.conv(x), pool=index < 2)
+        x = encode(model, torch.cat([query, support.flatten(0, 1)]))
         embedded = F.leaky_relu_(d_norm(d_conv(x)), LEAKY_SLOPE)
         sizes = [len(query), len(x) - len(query)]
         (features, value), (rows, key) = (t.movedim(1, -1).split(sizes) for t in (x, embedded))
         key, value = (t.unflatten(0, support.shape[:2]) for t in (key, value))
-        return best_ops.tomm(recipe, rows, key, value).contiguous(), features
+        return best_ops.tomm(variant, rows, key, value).contiguous(), features
 
     def with_batch_norm(prototypes: Tensor, query: Tensor) -> Tensor:
         left = relate.u_norm(relate.u(prototypes.flatten(0, 1).movedim(-1, 1))).relu_()
@@ -59,7 +63,7 @@ def forward(model: nn.Module, recipe: Recipe) -> Callable[[Tensor, Tensor], Tens
         weights = dict(conv_weight=score.block1.conv.weight, conv_bias=score.block1.conv.bias)
         weights["u"], weights["u_bias"] = _fold_batch(relate.u, relate.u_norm, prototypes)
         weights["v"], weights["v_bias"] = _fold_batch(relate.v, relate.v_norm, query)
-        return best_ops.prepare(recipe, query.shape[-1], weights)
+        return best_ops.prepare(variant, query.shape[-1], weights)
 
     def finish(y: Tensor) -> Tensor:
         x = _finish(score.block1, y.flatten(0, 1).movedim(-1, 1))
@@ -67,13 +71,13 @@ def forward(model: nn.Module, recipe: Recipe) -> Callable[[Tensor, Tensor], Tens
         return score.output(score.hidden(x.flatten(1)).relu_()).view(y.shape[:2])
 
     # A loop over chunks would be unrolled, so there the compiler gets the pieces.
-    pieces = recipe.compiled and recipe.chunk is not None
+    pieces = variant.compiled and variant.chunk is not None
     align_, gpbp, finish_ = (maybe_compiled(f, pieces) for f in (align, best_ops.gpbp, finish))
 
     def logits(support: Tensor, query: Tensor) -> Tensor:
         aligned = align_(support, query)
-        if not recipe.moments:
+        if not variant.moments:
             return finish_(with_batch_norm(*aligned))
-        return finish_(in_chunks(partial(gpbp, **fold(*aligned)), recipe.chunk, *aligned))
+        return finish_(in_chunks(partial(gpbp, **fold(*aligned)), variant.chunk, *aligned))
 
-    return maybe_compiled(logits, recipe.compiled and not pieces)
+    return maybe_compiled(logits, variant.compiled and not pieces)

@@ -56,6 +56,25 @@ def tomm_gpbp(
     return gpbp(tomm(query, key, value), query_features, **weights)
 
 
+def nearest(query: Tensor, key: Tensor, k: int, euclidean: bool) -> tuple[Tensor, Tensor]:
+    """query [P, n, d], key [C, K, m, d] -> values and indices [P, C, n, k]"""
+    keys = key.flatten(1, 2)
+    scores = torch.einsum("pnd,cmd->pcnm", query, keys)
+    if euclidean:
+        squares = query.square().sum(-1)[:, None, :, None] + keys.square().sum(-1)[:, None]
+        scores = 2 * scores - squares
+    values, indices = scores.topk(k)
+    return values.float(), indices
+
+
+def scores_at(query: Tensor, key: Tensor, indices: Tensor, euclidean: bool) -> Tensor:
+    """The values that belong to `nearest`'s indices."""
+    classes = torch.arange(len(key), device=key.device)[:, None, None]
+    keys = F.embedding(indices + classes * key.shape[1:3].numel(), key.flatten(0, 2))
+    rows = query[:, None, :, None]
+    return -(rows - keys).square().sum(-1) if euclidean else (rows * keys).sum(-1)
+
+
 def embedding_of(model: nn.Module) -> tuple[nn.Conv2d, nn.BatchNorm2d]:
     """The layers of d (Eq. 5)."""
     conv, norm = (m for m in model.align.modules() if isinstance(m, nn.Conv2d | nn.BatchNorm2d))
@@ -74,8 +93,8 @@ def _block(block: nn.Module, x: Tensor, pool: bool = True, slope: float = 0.0) -
 
 def encode(model: nn.Module, images: Tensor) -> Tensor:
     x = (images - model.encoder.mean) / model.encoder.std
-    for index, block in enumerate(model.encoder.backbone):
-        x = _block(block, x, index < 2, slope_of(model))
+    for block in model.encoder.backbone:
+        x = _block(block, x, block.pool, slope_of(model))
     return x
 
 
@@ -99,8 +118,47 @@ def _relation(model: nn.Module, support: Tensor, query: Tensor) -> Tensor:
     return F.relu(relate.u_norm(relate.u(a))) * F.relu(relate.v_norm(relate.v(b)))
 
 
+def places(side: int, like: Tensor) -> Tensor:
+    """What BiTOMM knows of each position of a map: y, |x| and y², from -1 to 1. [side², 3]"""
+    steps = (2 * torch.arange(side, device=like.device) + 1) / side - 1
+    y, x = torch.meshgrid(steps, steps, indexing="ij")
+    return torch.stack([y, x.abs(), y * y], -1).flatten(0, 1).to(like.dtype)
+
+
+def bitomm_parts(model: nn.Module, maps: Tensor) -> tuple[list[Tensor], Tensor]:
+    """[N, c, h, h] -> keys and values [N, n, c] with weights [N, n], and a summary [N, c]."""
+    tokens = model.refine(maps.flatten(2).mT + model.place(places(maps.shape[-1], maps)))
+    tokens = model.norm(tokens.flatten(0, 1)).view_as(tokens)
+    weights = model.weigh(tokens)[..., 0].float().softmax(-1)
+    keys = F.normalize(model.key(tokens), dim=-1) * (model.log_sharpness / 2).exp()
+    values = F.normalize(model.value(tokens), dim=-1)
+    return [keys, values, weights], (weights[..., None] * tokens).sum(1)
+
+
+def rebuilding_errors(rebuilt: list[Tensor], sources: list[Tensor]) -> Tensor:
+    """How badly each of A images is rebuilt from each of B sets of keys and values -> [A, B]"""
+    (queries, targets, weights), (keys, values, _) = rebuilt, sources
+    attention = torch.einsum("aic,bjc->abij", queries, keys).softmax(-1)
+    squares = (attention @ values - targets[:, None]).square().sum(-1)
+    return (squares * weights[:, None]).sum(-1)
+
+
+def all_pairs(model: nn.Module, maps: Tensor) -> tuple[Tensor, Tensor]:
+    """BiTOMM's logits [N, N] of each map against each, and the maps' summaries."""
+    parts, summaries = bitomm_parts(model, maps)
+    distances = rebuilding_errors(parts, parts)
+    return -model.log_temperature.exp() * (distances + distances.T) / 2, summaries
+
+
+def _bitomm(model: nn.Module, support: Tensor, query: Tensor) -> Tensor:
+    shots, queries = (bitomm_parts(model, maps)[0] for maps in (support.flatten(0, 1), query))
+    classes = [x.unflatten(0, support.shape[:2]).flatten(1, 2) for x in shots]
+    of_shots = rebuilding_errors(shots, queries).unflatten(0, support.shape[:2]).mean(1).T
+    return -model.log_temperature.exp() * (rebuilding_errors(queries, classes) + of_shots) / 2
+
+
 def logits(model: nn.Module, support: Tensor, query: Tensor) -> Tensor:
-    """Any model of Table IX. Images [C, K, 3, H, W] and [P, 3, H, W] -> [P, C]"""
+    """BiTOMM, or a model of Table IX. Images [C, K, 3, H, W] and [P, 3, H, W] -> [P, C]"""
     ways, shots = support.shape[:2]
     features = encode(model, torch.cat([support.flatten(0, 1), query]))
     support, query = features[: ways * shots].unflatten(0, (ways, shots)), features[ways * shots :]
@@ -111,6 +169,8 @@ def logits(model: nn.Module, support: Tensor, query: Tensor) -> Tensor:
         case "matchingnet":
             cosines = F.cosine_similarity(support.flatten(2), query.flatten(1)[:, None, None], -1)
             return (COSINE_SCALE * cosines).exp().mean(2).log()
+        case "bitomm":
+            return _bitomm(model, support, query)
         case "dn4":
             rows = F.normalize(query.flatten(2), dim=1).mT
             classes = F.normalize(support.transpose(1, 2).flatten(2), dim=1)

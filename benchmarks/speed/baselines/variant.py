@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Variant:
     """A field that is None or False doesn't apply, or is not used."""
 
     attention: str | None = None  # a key of best_ops.ATTENTION
@@ -21,6 +21,11 @@ class Recipe:
     dense: bool = False  # U and V as block-diagonal matrices instead of grouped convs
     moments: bool = False  # in training, batch norm from the inputs' moments, which allows chunks
     remake: bool = False  # a chunk's intermediates are made again in the backward pass
+    product: str | None = None  # of `nearest`: "gemm", or a 1x1 "conv"
+    select: str | None = None  # of `nearest`: "topk", "blocks" or "tournament"
+    rows: int | None = None  # of `nearest`: a tile's query positions
+    keys: int | None = None  # and its keys
+    gradient: str | None = None  # of `nearest`: "bags" or "scatter"
     compiled: bool = False
     encoder_chunk: int | None = None
     encoder_compiled: bool = False
@@ -30,6 +35,19 @@ class Recipe:
         values = {field.name.replace("_", " "): getattr(self, field.name) for field in fields(self)}
         words = [name if v is True else f"{name} {v}" for name, v in values.items() if v]
         return ", ".join(words) or "eager"
+
+    @classmethod
+    def parse(cls, text: str) -> "Variant":
+        """The variant whose `str` this is."""
+        names = {field.name for field in fields(cls)}
+        values: dict[str, Any] = {}
+        for words in [] if text == "eager" else text.split(", "):
+            name, _, value = words.rpartition(" ")
+            if (flag := words.replace(" ", "_")) in names:
+                values[flag] = True
+            else:
+                values[name.replace(" ", "_")] = int(value) if value.isdigit() else value
+        return cls(**values)
 
     @property
     def compiles(self) -> bool:
@@ -45,7 +63,7 @@ class Recipe:
         return 1 in (self.chunk, self.encoder_chunk)
 
 
-TORCH_BACKEND = Recipe(torch_back_end=True)
+TORCH_BACKEND = Variant(torch_back_end=True)
 
 
 class _Bound(nn.Module):
@@ -67,7 +85,7 @@ def maybe_compiled(
     if not compiled:
         return function
     fast = torch.compile(function, fullgraph=True, dynamic=False)
-    # Many recipes share one piece of code, and each is a recompilation of it.
+    # Many variants share one piece of code, and each is a recompilation of it.
     fast = torch._dynamo.config.patch(recompile_limit=256)(fast)
     return torch._inductor.config.patch(freezing=freeze)(fast)  # type: ignore[no-any-return]
 

@@ -1,0 +1,120 @@
+"""Race chosen rows, and work with results files. docs/performance.md has examples."""
+
+import argparse
+import json
+from pathlib import Path
+
+from benchmarks.speed import rows, tables, winners
+from benchmarks.speed.cells import Data
+from benchmarks.speed.suite import Suite, merged, save
+from benchmarks.speed.timing import Setup, use_huge_pages
+from benchmarks.speed.work import Work
+from toan_kernels.backends import BACKENDS
+
+
+def read(path: Path) -> Data:
+    results = json.loads(path.read_bytes())
+    if not (isinstance(results, dict) and "races" in results):
+        raise ValueError(f"{path} is not a results file of the races")
+    return results
+
+
+def list_rows(args: argparse.Namespace) -> None:
+    """Print the groups and their rows."""
+    for name, group in rows.groups(Setup.best_device()).items():
+        print(name, *group, sep="\n  ")
+
+
+def _row_of(path: Path, work: Work) -> Data:
+    races = read(path)["races"]
+    if str(work) not in races:
+        raise ValueError(f"{path} has no row {str(work)!r}")
+    return races[str(work)]
+
+
+def race(args: argparse.Namespace) -> None:
+    """Race some rows, each with the wide search for best PyTorch unless told otherwise."""
+    options = dict(backend=args.backend, compile=not args.no_compile, tiny=args.tiny)
+    suite = Suite(Setup.best_device(**options, quick=not args.memory), args.record)
+    chosen = rows.select(suite.setup, args.rows)
+    if args.resume:
+        suite.resume()
+    for work in chosen:
+        if str(work) in suite.results["races"]:
+            continue
+        variants = None
+        if args.earlier:
+            variants = winners.with_compiled(work, _row_of(args.earlier, work))
+        elif args.winners:
+            variants = winners.recorded(suite.results["machine"], work)
+        print(tables.line(work, suite.race(work, variants)), flush=True)
+    print(f"\n{tables.markdown(suite.results)}")
+
+
+def compile_ahead(args: argparse.Namespace) -> None:
+    """Fill torch.compile's cache for `race --from`. Several may run at once."""
+    suite = Suite(Setup.best_device(tiny=args.tiny))
+    for work in rows.select(suite.setup, args.rows):
+        suite.compile_ahead(work, winners.with_compiled(work, _row_of(args.earlier, work)))
+
+
+def merge(args: argparse.Namespace) -> None:
+    """Join results files of one machine. Of a row that several have, the last is kept."""
+    save(args.out, merged([read(path) for path in args.results]))
+
+
+def print_tables(args: argparse.Namespace) -> None:
+    """Print a results file as Markdown."""
+    print(tables.markdown(read(args.results)))
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        sub.set_defaults(run=run)
+        return sub
+
+    rows_help = "a group, a row's name, or a part of some rows' names"
+    earlier = dict(dest="earlier", type=Path, metavar="FILE")
+    command("list", list_rows)
+
+    sub = command("race", race)
+    sub.add_argument("rows", nargs="+", help=rows_help)
+    sub.add_argument("--record", type=Path, metavar="FILE", help="write JSON after every row")
+    sub.add_argument("--resume", action="store_true", help="keep the rows that FILE already has")
+    sub.add_argument("--memory", action="store_true", help="also measure memory, and profile")
+    sub.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    sub.add_argument("--backend", choices=BACKENDS, default="auto")
+    sub.add_argument("--tiny", action="store_true", help="rehearse at tiny sizes")
+    start = sub.add_mutually_exclusive_group()
+    start.add_argument("--winners", action="store_true", help="try the recorded winners alone")
+    start.add_argument("--from", **earlier, help="try FILE's finalists, and the fastest compiled")
+
+    sub = command("compile", compile_ahead)
+    sub.add_argument("rows", nargs="+", help=rows_help)
+    sub.add_argument("--from", **earlier, required=True, help="an earlier race of those rows")
+    sub.add_argument("--tiny", action="store_true", help="rehearse at tiny sizes")
+
+    sub = command("merge", merge)
+    sub.add_argument("out", type=Path)
+    sub.add_argument("results", type=Path, nargs="+")
+
+    command("tables", print_tables).add_argument("results", type=Path)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = make_parser()
+    args = parser.parse_args(argv)
+    use_huge_pages()
+    try:
+        args.run(args)
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
