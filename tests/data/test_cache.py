@@ -37,7 +37,7 @@ def reads(monkeypatch, tmp_path):
             file.write(".")
         return read_image(*arguments)
 
-    monkeypatch.setattr("toan.data.catalog.read_image", logged)
+    monkeypatch.setattr("toan.data.entries.read_image", logged)
     return lambda: log.stat().st_size
 
 
@@ -73,7 +73,7 @@ def test_images_are_decoded_in_parallel(root, monkeypatch):
         return read_image(*arguments)
 
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
-    monkeypatch.setattr("toan.data.catalog.read_image", meet)
+    monkeypatch.setattr("toan.data.entries.read_image", meet)
     assert_array_equal(load_images(open_dataset(root), ["wren"], 8).images, EXPECTED[5:])
 
 
@@ -207,7 +207,7 @@ def test_the_default_folder_is_the_users_cache(root, tmp_path, monkeypatch):
 
 
 def test_images_that_no_disk_holds_are_refused_before_they_are_decoded(root, cache, monkeypatch):
-    monkeypatch.setattr("toan.data.catalog.read_image", lambda *_: pytest.fail("decoded"))
+    monkeypatch.setattr("toan.data.entries.read_image", lambda *_: pytest.fail("decoded"))
     with pytest.raises(InputError, match=r"270,000,000,000\.0 MB .* lower --image-size"):
         load(root, size=10**8)
     assert entries(cache) == []

@@ -1,54 +1,46 @@
-"""Decodes photos once, in parallel, into a memory-mapped file.
+"""Decodes images once, in parallel, into a memory-mapped file that processes share.
 
-An entry holds the raw pixels and then their 32-byte fingerprint. It is named `SET-STATE.pixels`:
-SET digests what was asked for and STATE the files as they are on disk, so a changed file misses
-the cache, and the entry made then replaces the stale one. A torch Dataset has no such state, so its
-pixels go to a file without a name, which ends with the process.
+A file holds the pixels of the distinct images, then a digest of every image, copies included, and
+then the fingerprint. It is named `SET-STATE.pixels`: SET digests what was asked for and STATE the
+photos as they are on disk, so a changed photo misses the cache, and the file made then replaces the
+stale one. A Dataset has no such state, so its file has no name and ends with the process.
 """
 
 import errno
 import hashlib
 import json
-import math
 import os
 import shutil
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, NamedTuple
 
 import numpy as np
 import PIL
 from filelock import FileLock
 
-from toan.data.catalog import Catalog, Photo
-from toan.data.first_reader import first_photos
-from toan.data.images import Pixels
-from toan.data.names import name_some
-from toan.data.torch_dataset import Item
+from toan.data.catalog import Catalog
+from toan.data.copies import first_of_each, group_copies
+from toan.data.entries import DIGEST_BYTES, Entry, LabelledImage, Photo
+from toan.data.images import READER, Pixels
 from toan.errors import InputError
-from toan.files import replacing, user_path
+from toan.files import user_path
 from toan.runtime.console import progress_bar
 
-FORMAT = 2  # raise it when the entry's layout, or the pixels that read_image returns, change
-DIGEST_BYTES = 32
+FORMAT = 3  # raise it when the file's layout changes
+FINGERPRINT_BYTES = 32
 MAX_THREADS = 16  # each holds a full-size photo
 BATCH = 256  # the most decoded images that wait in memory to be written
 
-Fill = Callable[[BinaryIO], None]
 
-
-@dataclass(frozen=True, eq=False)
-class ImageSet:
-    """Decoded images: the `counts[0]` of `classes[0]`, then those of `classes[1]`, and so on."""
-
-    images: Pixels = field(repr=False)  # [N, size, size, 3], read-only
-    classes: tuple[str, ...]
-    counts: tuple[int, ...]
-    fingerprint: str  # of the classes and pixels: the same for a copy of the files elsewhere
+class Decoded(NamedTuple):
+    pixels: Pixels  # [distinct images, size, size, 3], read-only
+    digests: list[bytes]  # of every image that was asked for
+    fingerprint: str
 
 
 def cache_folder() -> Path:
@@ -57,90 +49,145 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "toan"
 
 
-def load_images(
-    catalog: Catalog, classes: Sequence[str], size: int, fingerprint: str | None = None
-) -> ImageSet:
-    """Return the images of `classes`, in that order, decoding them unless they are cached.
-
-    `fingerprint` is what a run recorded. If release 0.1.0 read these files differently, and that
-    reading has this fingerprint, it is the one returned.
-    """
-    if unknown := [name for name in classes if name not in catalog.files]:
-        raise InputError(f"{catalog.root} does not have the classes {name_some(unknown)}")
-    images = _load(catalog, classes, [catalog.files[name] for name in classes], size)
-    if fingerprint in (None, images.fingerprint) or not (groups := first_photos(catalog, classes)):
-        return images
-    first = _load(catalog, classes, groups, size)
-    if first.fingerprint != fingerprint:
-        return images
-    warnings.warn(
-        f"the run goes on with the images of {catalog.root} as toan 0.1.0 read them; a new run "
-        "would read its links, accented names or deep grey and TIFF images differently",
-        stacklevel=2,
-    )
-    return first
+def decode(
+    catalog: Catalog, classes: Sequence[str], images: Sequence[LabelledImage], size: int
+) -> Decoded:
+    """The pixels of `images`, which are those of `classes` in that order, from the cache."""
+    request = _Request(classes, images, size)
+    if not catalog.is_folder:
+        return request.decode_for_this_process()
+    stem = _digest(str(catalog.root.resolve()), catalog.cropped, classes, size)
+    stamps = [(image.label, *_stamp(image.image)) for image in images]
+    return request.decode_once(stem, _digest(FORMAT, READER, PIL.__version__, stamps))
 
 
-def _load(
-    catalog: Catalog, classes: Sequence[str], groups: Sequence[Sequence[Any]], size: int
-) -> ImageSet:
-    counts = tuple(map(len, groups))
-    photos = [photo for group in groups for photo in group]
-    shape = (len(photos), size, size, 3)
-    nbytes = math.prod(shape)
-    folder = cache_folder()
+class _Request:
+    def __init__(self, classes: Sequence[str], images: Sequence[LabelledImage], size: int) -> None:
+        self.classes, self.size, self.folder = classes, size, cache_folder()
+        self.entries = [image.image for image in images]
+        self.labels = [image.label for image in images]
+        self.image_bytes = 3 * size * size
 
-    def fill(file: BinaryIO) -> None:
-        # Known in advance, and resizing to such a size might get the process killed first.
-        if 0 < shutil.disk_usage(folder).free < nbytes:  # some network drives always say 0
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        _fill(file, photos, size, heading=_digest(classes, counts, size))
+    def decode_for_this_process(self) -> Decoded:
+        with self._blaming_the_cache():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+        try:
+            self._fill(file)
+            with self._blaming_the_cache():
+                decoded = self._map(file)
+            assert decoded is not None
+            return decoded
+        finally:
+            with suppress(OSError):  # closing tries a failed write again
+                file.close()
 
-    try:
-        if all(isinstance(photo, Photo) for photo in photos):
-            stem = _digest(str(catalog.root.resolve()), catalog.cropped, classes, size)
-            state = _digest(FORMAT, PIL.__version__, counts, [_stamp(photo) for photo in photos])
-            data = _kept(folder, stem, state, nbytes, fill)
-        else:
-            data = _unnamed(folder, fill)
-    except OSError as error:
-        raise InputError(
-            f"cannot keep {nbytes / 1e6:,.1f} MB of decoded images in {folder}: "
-            f"{error.strerror}; set TOAN_CACHE to another folder"
-            + (", or lower --image-size" if error.errno == errno.ENOSPC else "")
-        ) from error
-    fingerprint = data[nbytes:].tobytes().hex()
-    return ImageSet(data[:nbytes].reshape(shape), tuple(classes), counts, fingerprint)
+    def decode_once(self, stem: str, state: str) -> Decoded:
+        """Of the processes that ask at the same time, one decodes and the others wait."""
+        path = self.folder / f"{stem}-{state}.pixels"
+        with self._blaming_the_cache(), ExitStack() as stack:
+            if decoded := self._open(path):
+                return decoded
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # The system releases the lock of a process that dies.
+            stack.enter_context(FileLock(self.folder / f"{stem}.lock"))
+            if decoded := self._open(path):
+                return decoded
+            for stale in self.folder.glob(f"{stem}-*"):
+                stale.unlink()  # a process that has mapped it keeps its pixels
+            partial = path.with_suffix(".partial")
+            stack.callback(partial.unlink, missing_ok=True)
+            with partial.open("w+b") as file:
+                self._fill(file)
+                os.fsync(file.fileno())
+            partial.replace(path)
+            decoded = self._open(path)
+            assert decoded is not None
+            return decoded
 
+    def _fill(self, file: IO[bytes]) -> None:
+        with self._blaming_the_cache():
+            # Checked first, since resizing to an absurd size could get the process killed.
+            free = shutil.disk_usage(self.folder).free  # some network drives always say 0
+            if 0 < free < len(self.entries) * self.image_bytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        digests = []
+        with progress_bar("decoding", len(self.entries), "image", leave=False, delay=1) as progress:
+            # An OSError of a user's Dataset is raised here, and is no fault of the cache.
+            for pixels, digest in _read_all(self.entries, self.size):
+                with self._blaming_the_cache():
+                    file.write(pixels)
+                digests.append(digest)
+                progress.update()
+        with self._blaming_the_cache():
+            fingerprint = self._keep_only(file, self._distinct(digests))
+            file.write(b"".join(digests) + fingerprint)
+            file.truncate()
+            file.flush()
 
-def _kept(folder: Path, stem: str, state: str, nbytes: int, fill: Fill) -> Pixels:
-    entry = folder / f"{stem}-{state}.pixels"
-    if not _is_whole(entry, nbytes):
-        folder.mkdir(parents=True, exist_ok=True)
-        # The system releases the lock of a process that dies.
-        with FileLock(folder / f"{stem}.lock"):
-            if not _is_whole(entry, nbytes):
-                for stale in folder.glob(f"{stem}-*"):
-                    stale.unlink()
-                with replacing(entry) as file:
-                    fill(file)
-    # Read-only, because a private writable map larger than memory is refused.
-    return np.memmap(entry, dtype=np.uint8, mode="r")
+    def _keep_only(self, file: IO[bytes], rows: list[int]) -> bytes:
+        """Move these rows to the start of the file, stop after them, and return the fingerprint."""
+        sizes = Counter(self.labels[row] for row in rows)
+        heading = _digest(self.classes, [sizes[name] for name in self.classes], self.size)
+        fingerprint = hashlib.sha256(heading.encode())
+        for place, row in enumerate(rows):
+            file.seek(row * self.image_bytes)
+            pixels = file.read(self.image_bytes)
+            if getattr(self.entries[row], "repeatable", True):
+                fingerprint.update(pixels)
+            if place != row:
+                file.seek(place * self.image_bytes)
+                file.write(pixels)
+        file.seek(len(rows) * self.image_bytes)
+        return fingerprint.digest()
 
+    def _distinct(self, digests: Sequence[bytes]) -> list[int]:
+        return first_of_each(self.labels, group_copies(digests))
 
-def _unnamed(folder: Path, fill: Fill) -> Pixels:
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        fill(file)
-        file.flush()
-        return np.memmap(file, dtype=np.uint8, mode="r")
+    def _open(self, path: Path) -> Decoded | None:
+        try:
+            with path.open("rb") as file:
+                return self._map(file)
+        except FileNotFoundError:
+            return None
+
+    def _map(self, file: IO[bytes]) -> Decoded | None:
+        """None if the file was cut short."""
+        tail_bytes = len(self.entries) * DIGEST_BYTES + FINGERPRINT_BYTES
+        pixel_bytes = os.fstat(file.fileno()).st_size - tail_bytes
+        if pixel_bytes < 0:
+            return None
+        # Read-only, because a private writable map larger than memory is refused.
+        data = np.memmap(file, dtype=np.uint8, mode="r")
+        tail = data[pixel_bytes:-FINGERPRINT_BYTES].tobytes()
+        digests = [tail[i : i + DIGEST_BYTES] for i in range(0, len(tail), DIGEST_BYTES)]
+        count = len(self._distinct(digests))
+        if pixel_bytes != count * self.image_bytes:
+            return None
+        pixels = data[:pixel_bytes].reshape(count, self.size, self.size, 3)
+        return Decoded(pixels, digests, data[-FINGERPRINT_BYTES:].tobytes().hex())
+
+    @contextmanager
+    def _blaming_the_cache(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            megabytes = len(self.entries) * self.image_bytes / 1e6
+            advice = "set TOAN_CACHE to another folder"
+            if error.errno == errno.ENOSPC:
+                advice += ", or lower --image-size"
+            raise InputError(
+                f"cannot keep {megabytes:,.1f} MB of decoded images in {self.folder}: "
+                f"{error.strerror}; {advice}"
+            ) from error
 
 
 def _digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:24]
 
 
-def _stamp(photo: Photo) -> tuple[object, ...]:
+def _stamp(photo: Entry) -> tuple[object, ...]:
+    assert isinstance(photo, Photo)
     try:
         stat = photo.path.stat()
     except OSError as error:
@@ -149,28 +196,17 @@ def _stamp(photo: Photo) -> tuple[object, ...]:
     return photo.path.name, photo.box, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _is_whole(entry: Path, nbytes: int) -> bool:
-    return entry.is_file() and entry.stat().st_size == nbytes + DIGEST_BYTES
+def _read_all(entries: Sequence[Entry], size: int) -> Iterator[tuple[bytes, bytes]]:
+    """Each image's pixels and digest, in order."""
 
+    def read(entry: Entry) -> tuple[bytes, bytes]:
+        pixels = entry.read(size)
+        return pixels.tobytes(), entry.digest(pixels)
 
-def _fill(file: BinaryIO, photos: Sequence[Any], size: int, heading: str) -> None:
-    fingerprint = hashlib.sha256(heading.encode())
-    with progress_bar("decoding", len(photos), "image", leave=False, delay=1) as progress:
-        for pixels in _decode(photos, size):
-            fingerprint.update(pixels)
-            file.write(pixels)
-            progress.update()
-    file.write(fingerprint.digest())
-
-
-def _decode(photos: Sequence[Any], size: int) -> Iterator[bytes]:
-    def read(photo: Any) -> bytes:
-        return photo.read(size).tobytes()
-
-    if any(isinstance(photo, Item) for photo in photos):  # a Dataset need not be thread-safe
-        yield from map(read, photos)
+    if not all(isinstance(entry, Photo) for entry in entries):  # a Dataset need not be thread-safe
+        yield from map(read, entries)
         return
     # Threads suffice: Pillow releases the GIL while it decodes and resizes.
     with ThreadPoolExecutor(min(os.cpu_count() or 1, MAX_THREADS)) as pool:
-        for start in range(0, len(photos), BATCH):
-            yield from pool.map(read, photos[start : start + BATCH])
+        for start in range(0, len(entries), BATCH):
+            yield from pool.map(read, entries[start : start + BATCH])

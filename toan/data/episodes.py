@@ -8,9 +8,10 @@ graph can replay.
 import hashlib
 import struct
 
+import numpy as np
 import torch
 
-from toan.data.cache import ImageSet
+from toan.data.image_set import ImageSet
 from toan.data.images import Pixels, as_float
 from toan.errors import InputError
 
@@ -18,8 +19,8 @@ MASK = 2**32 - 1
 UPLOAD_ROWS = 1024  # images copied to the device at a time, so that the host never holds them all
 
 
-def _mix(x: torch.Tensor) -> torch.Tensor:
-    """A bijection of 32-bit values, so that distinct inputs never tie.
+def mix(x: torch.Tensor) -> torch.Tensor:
+    """Hash 32-bit values by shifts and products. It is a bijection, so distinct inputs never tie.
 
     The constants come from Wellons's hash prospector. Both are under 2**31: int64 can't overflow.
     """
@@ -28,12 +29,18 @@ def _mix(x: torch.Tensor) -> torch.Tensor:
     return x ^ (x >> 15)
 
 
+_mix = mix
+
+
 class EpisodeSampler:
     """Draws `ways` classes, and `shots + queries` different images of each, uniformly.
 
     `episode` is an int or an int64 tensor on `device`; a tensor's axes lead in every result.
     `images` is a copy on the device where `resident`, and then nothing here syncs with the host.
     It stays the memory-mapped array on the CPU, or if a copy would crowd the GPU.
+
+    With `fresh`, as for training, a Dataset's random transform is drawn again in each episode,
+    from the seed and the episode's number. The Dataset is then read on the host at every step.
     """
 
     def __init__(
@@ -44,47 +51,82 @@ class EpisodeSampler:
         queries: int,
         seed: int,
         device: str | torch.device = "cpu",
+        fresh: bool = False,
     ) -> None:
         _check_sizes(image_set, ways, shots, queries)
         self.image_set, self.ways, self.shots, self.queries = (image_set, ways, shots, queries)
-        self.device = torch.device(device)
+        self.seed, self.device = seed, torch.device(device)
+        self.fresh = fresh and image_set.random
 
         digest = hashlib.sha256(str(seed).encode()).digest()
-        self._episode_key, class_key, image_key = struct.unpack_from("<3I", digest)
+        self._episode_key, class_key, image_key, order_key = struct.unpack_from("<4I", digest)
         self._counts = torch.tensor(image_set.counts, device=self.device)
-        self._starts = self._counts.cumsum(0) - self._counts
+        self._ends = self._counts.cumsum(0)
+        self._starts = self._ends - self._counts
         self._positions = torch.arange(max(image_set.counts), device=self.device)
-        self._class_salts = _mix(torch.arange(len(self._counts), device=self.device) ^ class_key)
-        self._image_salts = _mix(self._positions ^ image_key)
-        self._labels = torch.arange(ways * queries, device=self.device) // queries
-        self.images = _upload(image_set.images, self.device)
+        self._class_salts = mix(torch.arange(len(self._counts), device=self.device) ^ class_key)
+        self._image_salts = mix(self._positions ^ image_key)
+        self._order_salts = mix(torch.arange(ways * queries, device=self.device) ^ order_key)
+        self.images = image_set.images if self.fresh else _upload(image_set.images, self.device)
         self.resident = isinstance(self.images, torch.Tensor)
 
     def indices(self, episode: int | torch.Tensor) -> torch.Tensor:
-        """Return rows of `images`, [..., ways, shots + queries], supports first."""
-        if not isinstance(episode, torch.Tensor):
-            episode = torch.full((), episode, dtype=torch.int64, device=self.device)
-        state = _mix((episode & MASK) ^ self._episode_key)[..., None]
-        drawn, classes = _mix(self._class_salts ^ state).topk(self.ways, largest=False)
+        """Return rows of `images` by class, [..., ways, shots + queries], supports first."""
+        drawn, classes = mix(self._class_salts ^ self._state(episode)).topk(
+            self.ways, largest=False
+        )
         # The drawn hashes are all small, so they are mixed again before they serve as keys.
-        hashes = _mix(self._image_salts ^ _mix(drawn)[..., None])  # [..., ways, largest class]
+        hashes = mix(self._image_salts ^ mix(drawn)[..., None])  # [..., ways, largest class]
         hashes = hashes.masked_fill(self._positions >= self._counts[classes][..., None], MASK + 1)
         positions = hashes.topk(self.shots + self.queries, largest=False).indices
         return self._starts[classes][..., None] + positions
+
+    def draw(self, episode: int | torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return the rows of the supports [..., C, K] and queries [..., P], and labels [..., P].
+
+        The queries are shuffled: in order of class, their places would give their labels away.
+        """
+        rows = self.indices(episode)
+        order = mix(self._order_salts ^ self._state(episode)).argsort(-1)
+        query = rows[..., self.shots :].flatten(-2).gather(-1, order)
+        return rows[..., : self.shots], query, order // self.queries
 
     def episode(
         self, episode: int | torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Return support [..., C, K, 3, H, W], query [..., P, 3, H, W] and its labels [..., P]."""
-        rows = self.indices(episode)
-        support, query = rows[..., : self.shots], rows[..., self.shots :].flatten(-2)
-        return (self._fetch(support), self._fetch(query), self._labels.expand_as(query).clone())
+        support, query, labels = self.draw(episode)
+        return self.fetch(support, episode), self.fetch(query, episode), labels
 
-    def _fetch(self, rows: torch.Tensor) -> torch.Tensor:
+    def fetch(self, rows: torch.Tensor, episode: int | torch.Tensor = 0) -> torch.Tensor:
+        """Return these rows of `images` as floats [..., 3, H, W]. `episode` seeds fresh draws."""
         if isinstance(self.images, torch.Tensor):
             return as_float(self.images[rows])
-        pixels = self.images[rows.cpu().contiguous().numpy()]
+        if self.fresh:
+            pixels = self._redraw(rows, torch.as_tensor(episode))
+        else:
+            pixels = self.images[rows.cpu().contiguous().numpy()]
         return as_float(torch.from_numpy(pixels).to(self.device))
+
+    _fetch = fetch
+
+    def classes_of(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return the place of each row's class in `image_set.classes`."""
+        return torch.bucketize(rows.contiguous(), self._ends, right=True)
+
+    def _state(self, episode: int | torch.Tensor) -> torch.Tensor:
+        """The episode's own hash, [..., 1]."""
+        if not isinstance(episode, torch.Tensor):
+            episode = torch.full((), episode, dtype=torch.int64, device=self.device)
+        return mix((episode & MASK) ^ self._episode_key)[..., None]
+
+    def _redraw(self, rows: torch.Tensor, episodes: torch.Tensor) -> Pixels:
+        numbers, images = episodes.flatten().tolist(), []
+        for episode, its_rows in zip(numbers, rows.reshape(len(numbers), -1).tolist(), strict=True):
+            for row in its_rows:
+                digest = hashlib.sha256(f"{self.seed} {episode} {row}".encode()).digest()
+                images.append(self.image_set.redraw(row, int.from_bytes(digest[:4], "little")))
+        return np.stack(images).reshape(*rows.shape, *self.images.shape[1:])
 
 
 def _check_sizes(image_set: ImageSet, ways: int, shots: int, queries: int) -> None:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from toan.data.images import SUFFIXES, is_image
-from toan.data.names import canonical
+from toan.data.names import canonical, compose_accents
 from toan.errors import InputError
 
 OnError = Callable[[InputError], object] | None
 
-JUNK = {"thumbs.db", "__macosx", "__pycache__", "@eadir"}
+# In lower case. Bins and snapshots of Windows, Synology, QNAP and Linux hold deleted photos.
+BINS = {"$recycle.bin", "recycler", "#recycle", "#snapshot", "@recycle", "@recently-snapshot"}
+BINS |= {"system volume information", "lost+found", "network trash folder"}
+JUNK = BINS | {"thumbs.db", "__macosx", "__pycache__", "@eadir", "@__thumb", "@transcode"}
 
 
 def list_images(folder: str | os.PathLike[str], on_error: OnError = None) -> list[Path]:
@@ -40,11 +43,14 @@ def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
 
     walk = _Walk(root, owners, on_error=None)
     classes: dict[str, list[Path]] = {}
-    for path in filter(set(owners.values()).__contains__, paths):
+    class_folders = set(owners.values())
+    for path in paths:
+        if path not in class_folders:
+            continue
         name = canonical(path.name)
         if name in classes:
             warnings.warn(
-                f"{root} has two folders {name!r}, whose accents are encoded differently; "
+                f"{root} has two folders {name!r}, with accents or spaces encoded differently; "
                 "they are read as one class",
                 stacklevel=2,
             )
@@ -55,7 +61,9 @@ def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
 def visible(folder: Path) -> list[os.DirEntry[str]]:
     """Return a folder's entries by name, less those that systems and tools leave behind."""
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: (canonical(entry.name), entry.name))
+        entries = sorted(
+            os.scandir(folder), key=lambda entry: (compose_accents(entry.name), entry.name)
+        )
     except OSError as error:
         raise InputError(f"cannot list the folder {folder}: {error.strerror}") from error
     return [e for e in entries if not is_junk(e.name)]

@@ -1,10 +1,12 @@
 """The one image reader, for training and prediction alike."""
 
 import functools
+import io
 import math
 import os
 import threading
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,10 +17,14 @@ import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from toan.data import colour, jpeg
 from toan.errors import InputError
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in the file's stored pixels
 Pixels = NDArray[np.uint8]
+Source = str | os.PathLike[str] | Image.Image | torch.Tensor | NDArray[Any]
+
+READER = 2  # raise it when the same files give other images. Runs record it
 
 MAX_PIXELS = 250_000_000  # a phone's "200 megapixels" is 16320 x 12240
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale while its shorter side stays this long, which saves
@@ -76,15 +82,17 @@ _own_pixel_limit = _OwnPixelLimit()
 
 
 def read_image(
-    source: str | os.PathLike[str] | Image.Image | torch.Tensor, size: int, box: Box | None = None
+    source: Source, size: int, box: Box | None = None, resize: int | None = None
 ) -> Pixels:
-    """Return the picture as upright RGB, squashed to uint8 [size, size, 3].
+    """Return the picture as upright sRGB, squashed to uint8 [size, size, 3].
 
-    `source` is a file, a PIL image, or a tensor [3 or 1, H, W] of uint8 or of floats in [0, 1].
+    `source` is a file, a PIL image, or a tensor or array that `checked_tensor` takes. With
+    `resize`, it is squashed to that side, and the central `size` pixels are kept.
     """
-    if size < 1:
-        raise InputError(f"size must be at least 1, got {size}")
-    if isinstance(source, torch.Tensor):
+    check_resize(size, size if resize is None else resize)
+    if resize is not None:
+        return centre(read_image(source, resize, box), size).copy()
+    if isinstance(source, torch.Tensor | np.ndarray):
         tensor = checked_tensor(source)
         tensor = (tensor * 255).round().byte() if tensor.is_floating_point() else tensor
         source = Image.fromarray(tensor.movedim(0, -1).contiguous().numpy())
@@ -93,17 +101,44 @@ def read_image(
             return _decode(source, size, box)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
-            f"an image must be a path, a PIL image or a tensor, got {type(source).__name__}"
+            "an image must be a path, a PIL image, a tensor or an array, "
+            f"got {type(source).__name__}"
         )
     with open_image(Path(source)) as image:
-        return _decode(image, size, box, draft=box is None)
+        try:
+            return _decode(image, size, box, draft=box is None)
+        except OSError:
+            is_jpeg = image.format in ("JPEG", "MPO")
+            if is_jpeg and (pixels := _decode_unclosed_jpeg(Path(source), size, box)) is not None:
+                return pixels
+            raise
 
 
-def checked_tensor(image: torch.Tensor) -> torch.Tensor:
-    """Return an image as uint8 or float32 [3, H, W], on the CPU."""
-    if image.ndim != 3 or len(image) not in (1, 3) or not image.numel():
-        raise InputError(f"an image tensor must be [3, H, W] or [1, H, W], got {list(image.shape)}")
-    image = image.detach().cpu().expand(3, -1, -1)
+def check_resize(size: int, resize: int) -> None:
+    if size < 1:
+        raise InputError(f"size must be at least 1, got {size}")
+    if resize < size:
+        raise InputError(f"resize must be at least the image size, {size}; got {resize}")
+
+
+def centre(pixels: Pixels, size: int) -> Pixels:
+    """A view of the middle of [..., side, side, 3], rounded as torchvision's CenterCrop does."""
+    start = round((pixels.shape[-2] - size) / 2)
+    return pixels[..., start : start + size, start : start + size, :]
+
+
+def checked_tensor(image: torch.Tensor | NDArray[Any]) -> torch.Tensor:
+    """Return an image as uint8 or float32 [3, H, W], on the CPU.
+
+    It may be [H, W], [1 or 3, H, W] or [H, W, 1 or 3], of uint8 or of floats in [0, 1]; or
+    [H, W, 4] of uint8 RGBA.
+    """
+    is_array = isinstance(image, np.ndarray)
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 and image.dtype.kind != "f":
+            raise InputError(f"an image array must be uint8 or floats, got {image.dtype}")
+        image = torch.from_numpy(image.astype(np.float32 if image.dtype.kind == "f" else np.uint8))
+    image = _channels_first(image.detach().cpu(), last_if_unclear=is_array).expand(3, -1, -1)
     if image.dtype == torch.uint8:
         return image
     if not image.is_floating_point():
@@ -111,10 +146,29 @@ def checked_tensor(image: torch.Tensor) -> torch.Tensor:
     low, high = image.min().item(), image.max().item()
     if not -ROUNDING <= low <= high <= 1 + ROUNDING:
         raise InputError(
-            f"a float image must lie in [0, 1], got values from {low:.3g} to {high:.3g}; "
-            "the model normalises its own input"
+            f"a float image must lie in [0, 1], got values from {low:.3g} to {high:.3g}. Divide "
+            "bytes by 255, and leave out Normalize: the model normalises its own input"
         )
     return image.float().clamp(0, 1)
+
+
+def _channels_first(image: torch.Tensor, last_if_unclear: bool) -> torch.Tensor:
+    """[1 or 3, H, W]. NumPy's images have their channels last by custom, and PyTorch's first."""
+    if image.ndim == 2 and image.numel():
+        return image[None]
+    if image.ndim == 3 and image.numel():
+        is_rgba = image.shape[2] == 4 and image.dtype == torch.uint8
+        may_be_first, may_be_last = image.shape[0] in (1, 3), image.shape[2] in (1, 3) or is_rgba
+        if may_be_first and not (may_be_last and last_if_unclear):
+            return image
+        if is_rgba:
+            rgba = Image.fromarray(image.contiguous().numpy())
+            image = torch.from_numpy(np.array(colour.to_rgb(rgba)))
+        if may_be_last:
+            return image.movedim(-1, 0)
+    raise InputError(
+        f"an image must be [3, H, W], [H, W, 3] or grey [H, W], got {list(image.shape)}"
+    )
 
 
 def as_float(images: Pixels | torch.Tensor) -> torch.Tensor:
@@ -188,14 +242,25 @@ def _decode(image: Image.Image, size: int, box: Box | None, draft: bool = False)
     if draft:
         image.draft(None, (max(DRAFT_SIDE, size),) * 2)
     _load(image)  # before the orientation is read: the TIFF decoder applies it and drops the tag
-    turn, levels = UPRIGHT.get(_orientation(image)), _stated_levels(image)
+    turn, levels = UPRIGHT.get(_orientation(image)), colour.stated_levels(image)
+    profile = image.info.get("icc_profile")
     if box is not None:
         image = _crop(image, box)
     if turn is not None:
         image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
-        image = _to_8_bit(image, *levels)
-    return np.array(_to_rgb(image).resize((size, size), Image.Resampling.BILINEAR))
+        image = colour.to_8_bit(image, *levels)
+    return np.array(colour.squash_to_srgb(image, size, profile))
+
+
+def _decode_unclosed_jpeg(path: Path, size: int, box: Box | None) -> Pixels | None:
+    """The pixels of a JPEG that lacks only its end marker. None if the picture is cut short."""
+    digests = set()
+    for content in jpeg.with_two_endings(path.read_bytes()):
+        with Image.open(io.BytesIO(content), formats=["JPEG"]) as image:
+            pixels = _decode(image, size, box, draft=box is None)
+            digests.add(zlib.crc32(image.tobytes()))
+    return pixels if len(digests) == 1 else None
 
 
 def _load(image: Any) -> None:
@@ -214,16 +279,6 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _stated_levels(image: Image.Image) -> tuple[int | None, bool]:
-    """Deep grey's largest value, where the file states it, and whether 0 is white."""
-    tags = getattr(image, "tag_v2", {})
-    inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
-    if image.mode.startswith("I;16"):
-        return 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1, inverted
-    # Pillow scales a PGM of any depth to 16 bits; before 10.3 a 16-bit PNG has this mode too.
-    return (65535 if image.mode == "I" and image.format in ("PPM", "PNG") else None), inverted
-
-
 def _crop(image: Image.Image, box: Box) -> Image.Image:
     # Some official boxes reach past the edge, where Pillow would pad with black.
     left, top = max(math.floor(box[0]), 0), max(math.floor(box[1]), 0)
@@ -231,24 +286,3 @@ def _crop(image: Image.Image, box: Box) -> Image.Image:
     if left >= right or top >= bottom:
         raise ValueError(f"the box {box} holds none of its {image.width} x {image.height} pixels")
     return image.crop((left, top, right, bottom))
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(rgba, mask=rgba)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _to_8_bit(image: Image.Image, largest: int | None, inverted: bool) -> Image.Image:
-    """Scale deep grey, which Pillow's own conversion would clip at 255."""
-    values = np.asarray(image)
-    low, high = values.min(), values.max()
-    if not 0 <= low <= high <= 65535:
-        raise ValueError(f"its values run from {low} to {high}; scale them to 8 or 16 bits")
-    largest = largest or next(level for level in (1, 255, 65535) if high <= level)
-    grey = np.rint(values * np.float32(255 / largest)).astype(np.uint8)
-    if (clear := image.info.get("transparency")) is not None:
-        grey[values == clear] = 255
-    return Image.fromarray(255 - grey if inverted else grey)

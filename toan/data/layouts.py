@@ -2,36 +2,29 @@
 
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from torch.utils.data import Dataset
 
-from toan.data.catalog import Catalog, Photo
+from toan.data.catalog import Catalog
+from toan.data.entries import Photo
 from toan.data.folders import list_classes, list_images, visible
 from toan.data.listings import PARTS, find_listing, part_folder, read_listing
-from toan.data.names import ByName, canonical
+from toan.data.names import ByName, canonical, compose_accents
 from toan.data.official import official_layout
-from toan.data.torch_dataset import catalog_of_dataset
 from toan.errors import InputError
 from toan.files import user_path
 
-Data = str | os.PathLike[str] | Dataset[Any]
+Data = str | os.PathLike[str] | Dataset[Any] | Sequence[Any] | Mapping[Any, Any]
 
 # The folders that the archives and `download` make; their parent is accepted in their place.
 TOP_FOLDERS = ("CUB_200_2011", "nabirds", "stanford_dogs")
 
 
-def open_dataset(path: Data, crop: bool = False, split: object = None) -> Catalog:
-    """Recognise the layout under `path`, or list a map-style torch Dataset of (image, label).
-
-    With `crop`, photos are cut to their bounding boxes. `split` is what `resolve_split` will get:
-    a flat folder of images without CSV files of its own takes its labels from that one's.
-    """
-    if not isinstance(path, str | os.PathLike):
-        _refuse_crop(crop, "a torch Dataset")
-        return catalog_of_dataset(path)
-    root = user_path(path)
+def open_folder(root: Path, crop: bool = False, split: object = None) -> Catalog:
+    """Recognise the layout under `root`. The arguments are those of `open_dataset`."""
     if not os.path.isdir(root):
         problem = "is a file" if os.path.exists(root) else "does not exist"
         raise InputError(f"the data set {root} {problem}; expected a folder of class folders")
@@ -44,11 +37,11 @@ def open_dataset(path: Data, crop: bool = False, split: object = None) -> Catalo
     if inner:
         top, reader = inner[0]
         return reader(top, crop)
-    _refuse_crop(crop, str(root))
+    refuse_crop(crop, str(root))
     return _part_folders(root) or _class_folders(root, split)
 
 
-def _refuse_crop(crop: bool, data: str) -> None:
+def refuse_crop(crop: bool, data: str) -> None:
     if crop:
         raise InputError(
             f"cannot crop: {data} has no bounding boxes; "
@@ -98,11 +91,11 @@ def _class_folders(root: Path, split: object) -> Catalog:
 
 def _label(images: Path, folder: Path) -> ByName[Path]:
     """Group the files of `images` as the CSV files of `folder` label them."""
-    found = {canonical(path.name): path for path in list_images(images)}
+    found = {compose_accents(path.name): path for path in list_images(images)}
     labels: dict[str, str] = {}
     for file in (find_listing(folder, part) for part in PARTS):
         for label, image in read_listing(file) if file and file.suffix.lower() == ".csv" else ():
-            name = canonical(PureWindowsPath(image).name)
+            name = compose_accents(PureWindowsPath(image).name)
             if not name:
                 raise InputError(f"{file} has a row of {label!r} with no filename")
             if labels.setdefault(name, canonical(label)) != canonical(label):

@@ -1,18 +1,29 @@
-"""Names of classes and files, which macOS spells with decomposed accents and others don't."""
+"""Names of classes. Those that look alike are one name, however they are encoded."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 Value = TypeVar("Value")
 
+# Spreadsheets and web pages leave these in names, where they look like a space or like nothing.
+ODD_SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f]")
+INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufeff]")
+
 
 def canonical(name: str) -> str:
-    """The spelling in which names are compared, sorted and recorded."""
+    """The spelling in which class names are compared, sorted and recorded."""
+    plain = ODD_SPACES.sub(" ", INVISIBLE.sub("", name)).strip()
+    return compose_accents(plain or name)
+
+
+def compose_accents(name: str) -> str:
+    """macOS spells the names of files with decomposed accents, and other systems don't."""
     return unicodedata.normalize("NFC", name)
 
 
-def name_some(names: Sequence[str]) -> str:
+def name_some(names: Sequence[object]) -> str:
     """Quote the first few names, for an error message."""
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
     return ", ".join(map(repr, names[:5])) + more

@@ -10,7 +10,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from toan.data.catalog import Catalog, Photo
+from toan.data.catalog import Catalog
+from toan.data.entries import Photo
 from toan.data.folders import list_classes
 from toan.data.images import Box
 from toan.errors import InputError

@@ -70,6 +70,8 @@ PUBLISHED = {
     "cub_dn4": (CUB, CUB_VAL, CUB_TEST),
     "cub_closerlook": (CUB, set(range(2, 201, 4)), set(range(4, 201, 4))),
     "cub_frn": (CUB, set(range(1, 201, 4)), set(range(3, 201, 4))),
+    # Bi-FRN (Wu et al., AAAI 2023) tests on FRN's classes, and trains on 30 of its validation ones.
+    "cub_bifrn": (CUB, set(range(121, 201, 4)), set(range(3, 201, 4))),
     "dogs_dn4": (DOGS, DOGS_VAL, DOGS_TEST),
     "cars_dn4": (CARS, CARS_VAL, CARS_TEST),
 }

@@ -19,6 +19,7 @@ from toan.errors import InputError
 from toan.files import user_path
 
 WAYS = 5  # the default split leaves room for the papers' 5-way episodes wherever it can
+SPLIT_SEED = 0  # apart from training's seed, so that a sweep over seeds tests on the same classes
 DRAWN = "drawn with seed"
 FILES_IN = "the files in "
 
@@ -63,7 +64,7 @@ class Split:
 SplitChoice = str | os.PathLike[str] | Split | Mapping[str, Iterable[Any]] | None
 
 
-def resolve_split(catalog: Catalog, split: SplitChoice, seed: int) -> Split:
+def resolve_split(catalog: Catalog, split: SplitChoice, seed: int = SPLIT_SEED) -> Split:
     """`split` is one of SPLITS, a folder of split files, or the classes of each part.
 
     None stands for the split that came with the data, or else for one drawn by `seed`.
@@ -192,4 +193,4 @@ def _match(catalog: Catalog, where: str, labels: list[str]) -> tuple[str, ...]:
 
 def _key(label: str) -> str:
     """A class name as it is typed: shells add a slash."""
-    return canonical(label).strip().rstrip("/")
+    return canonical(label).rstrip("/")

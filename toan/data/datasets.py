@@ -1,0 +1,99 @@
+"""Lists a map-style Dataset: each item's label, and whether its pixels are drawn at random."""
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from toan.data.class_names import name_labels
+from toan.data.entries import Entry, Item, LabelledImage, Photo, image_of, label_of, pixel_digest
+from toan.data.generators import next_numbers, seeded
+from toan.data.images import Source, read_image
+from toan.errors import InputError
+from toan.files import user_path
+from toan.runtime.console import progress_bar
+
+COMPARED_SIZE = 96  # items are compared at this side, since the model's is not known yet
+PROBES = 16  # items that are read twice, to find a generator that can't be seeded
+SHARED_SEED = 0
+
+
+def list_dataset(dataset: Any) -> list[LabelledImage]:
+    """Read every item for its label, in order. No pixels are kept."""
+    items = [Item(dataset, position) for position in range(len(dataset))]
+    with progress_bar("labelling", len(items), "image", leave=False, delay=1) as progress:
+        listed = []
+        for item in items:
+            listed.append(_list_item(item))
+            progress.update()
+    labels = [each.label for each in listed]
+    entries: Sequence[Entry]
+    if not _is_repeatable(items):
+        warnings.warn(
+            f"the {type(dataset).__name__} draws from a random generator of its own, which can't "
+            "be seeded from outside, so results will not repeat exactly. To have them repeat, "
+            "draw from the global generator of torch, random or numpy.random",
+            stacklevel=2,
+        )
+        entries = [replace(item, random=True, repeatable=False) for item in items]
+    elif any(each.has_random_label for each in listed):
+        entries = items  # a fresh draw could be of another class, so each item keeps its first
+    else:
+        entries = _mark_generated([each.entry for each in listed], labels)
+    return list(map(LabelledImage, entries, name_labels(dataset, labels)))
+
+
+class _Listed(NamedTuple):
+    entry: Entry
+    label: Any
+    has_random_label: bool = False
+
+
+def _list_item(item: Item) -> _Listed:
+    with seeded(item.position):
+        undisturbed = next_numbers()
+    with seeded(item.position):
+        row = item.dataset[item.position]
+        is_random = next_numbers() != undisturbed
+    image, label = image_of(row, item), label_of(row, item)
+    if is_random:
+        # Under one seed, copies of an image get the same flip or crop, and so stay copies.
+        row = item.row(SHARED_SEED)
+        entry = replace(item, content=_content(image_of(row, item)), random=True)
+        return _Listed(entry, label, has_random_label=label_of(row, item) != label)
+    if isinstance(image, str | os.PathLike):
+        return _Listed(Photo(user_path(image)), label)
+    return _Listed(replace(item, content=_content(image)), label)
+
+
+def _content(image: Source) -> bytes | None:
+    try:
+        return pixel_digest(read_image(image, COMPARED_SIZE))
+    except InputError:  # it is raised again, with the item's name, if the item's class is used
+        return None
+
+
+def _mark_generated(entries: list[Entry], labels: Sequence[Any]) -> list[Entry]:
+    """Where the seed alone makes each class's images, as `torch.rand` does, they are no copies."""
+    contents = set()
+    for entry, label in zip(entries, labels, strict=True):
+        if not (isinstance(entry, Item) and entry.random):
+            return entries
+        contents.add((repr(label), entry.content))
+    if len(contents) > len(set(map(repr, labels))):
+        return entries
+    return [replace(entry, content=None) for entry in entries if isinstance(entry, Item)]
+
+
+def _is_repeatable(items: Sequence[Item]) -> bool:
+    """Whether items that are spread over the Dataset give the same image twice, under one seed."""
+    repeatable = True
+    for item in items[:: max(math.ceil(len(items) / PROBES), 1)]:
+        first, second = item.row(), item.row()
+        if repr(label_of(first, item)) != repr(label_of(second, item)):
+            raise InputError(f"{item} has another label each time that it is read")
+        if _content(image_of(first, item)) != _content(image_of(second, item)):
+            repeatable = False
+    return repeatable

@@ -1,0 +1,134 @@
+"""Which image has which label. Folders, Datasets, dicts and lists all come through here."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from toan.data.catalog import Catalog
+from toan.data.datasets import list_dataset
+from toan.data.entries import Entry, InMemory, Item, LabelledImage, Photo, label_of, plain_label
+from toan.data.layouts import open_folder, refuse_crop
+from toan.data.names import ByName, canonical, name_some
+from toan.data.sources import each_image, is_dataset
+from toan.errors import InputError
+from toan.files import user_path
+
+
+def labelled_images(
+    data: Any, labels: Iterable[Any] | None = None, name: str = "the data"
+) -> list[LabelledImage]:
+    """Every image with its label, in the data's order. Copies are still there: see `distinct`.
+
+    Args:
+        data: a folder in any layout; {label: images}; a Dataset or a list whose rows are
+            (image, label) or dicts; or images, if `labels` has one label for each.
+        name: what messages call `data`.
+    """
+    if labels is not None:
+        entries, labels = _entries(data, name), [plain_label(label) for label in labels]
+        if len(labels) != len(entries):
+            raise InputError(f"{name} has {len(entries)} images, but {len(labels)} labels")
+        images = list(map(LabelledImage, entries, labels))
+    elif isinstance(data, str | os.PathLike):
+        images = _of_groups(open_folder(user_path(data)).files, name)
+    elif isinstance(data, Mapping):
+        groups = {label: _class_entries(label, group, name) for label, group in data.items()}
+        images = _of_groups(groups, name)
+    else:
+        _check_has_rows(data, name)
+        images = list_dataset(data)
+    if not images:
+        raise InputError(f"{name} has no images")
+    return images
+
+
+def open_dataset(path: Any, crop: bool = False, split: object = None) -> Catalog:
+    """Group what `labelled_images` takes by class name, for training and testing.
+
+    With `crop`, photos are cut to their bounding boxes. `split` is what `resolve_split` will get:
+    a flat folder of images without CSV files of its own takes its labels from that one's.
+    """
+    if isinstance(path, str | os.PathLike):
+        return open_folder(user_path(path), crop, split)
+    refuse_crop(crop, "a torch Dataset")
+    kind = type(path).__name__
+    images = labelled_images(path, name=f"the {kind}")
+    names = [_class_name(image) for image in images]
+    numbers = {
+        n for n, image in zip(names, images, strict=True) if not isinstance(image.label, str)
+    }
+    words = {canonical(image.label) for image in images if isinstance(image.label, str)}
+    if both := sorted(numbers & words):
+        raise InputError(
+            f"the {kind} has the labels {name_some(both)} both as numbers and as text; "
+            "use one type if they are the same classes, and other labels if they are not"
+        )
+    files = ByName((name, [image.image]) for name, image in zip(names, images, strict=True))
+    return Catalog(kind, Path(f"the {kind}"), files, is_folder=False, numbered=not words)
+
+
+def _class_name(image: LabelledImage) -> str:
+    label = image.label
+    if isinstance(label, list) and len(label) == 1:
+        label = label[0]
+    if isinstance(label, int) or (isinstance(label, float) and label.is_integer()):
+        return str(int(label))
+    if isinstance(label, str):
+        return label
+    raise InputError(f"{image.image} has the label {label!r}; expected an integer or a string")
+
+
+def _entries(images: Any, name: str) -> list[Entry]:
+    if is_dataset(images):
+        return [Item(images, position) for position in range(len(images))]
+    return [
+        Photo(image) if isinstance(image, Path) else InMemory(image, f"image {number} of {name}")
+        for number, image in enumerate(each_image(images))
+    ]
+
+
+def _class_entries(label: Any, images: Any, name: str) -> list[Entry]:
+    """The images under one key of {label: images}."""
+    if is_dataset(images) and str(label).lower() in ("train", "val", "validation", "test"):
+        items = (Item(images, position) for position in range(len(images)))
+        rows = ((item.row(), item) for item in items)
+        own_labels = set()
+        for row, item in rows:
+            if isinstance(row, Mapping) or (isinstance(row, tuple | list) and len(row) > 1):
+                own_labels.add(repr(label_of(row, item)))
+            if len(own_labels) > 1:
+                raise InputError(
+                    f"{name} maps {label!r} to a Dataset of several classes, but a key is one "
+                    f"class's label; pass data[{label!r}], or a ConcatDataset of the parts"
+                )
+    return _entries(images, f"{label!r} in {name}")
+
+
+def _of_groups(groups: Mapping[Any, Iterable[Entry]], name: str) -> list[LabelledImage]:
+    if empty := [str(label) for label, group in groups.items() if not group]:
+        raise InputError(f"{name} has no images of {name_some(empty)}; add some, or remove it")
+    return [
+        LabelledImage(entry, plain_label(label))
+        for label, group in groups.items()
+        for entry in group
+    ]
+
+
+def _check_has_rows(data: Any, name: str) -> None:
+    if isinstance(data, DataLoader):
+        raise InputError(f"{name} is a DataLoader; pass its .dataset")
+    if hasattr(data, "iloc"):
+        raise InputError(f"{name} is a pandas table; pass list(zip(its images, its labels))")
+    is_map = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    is_pixels = isinstance(data, Tensor) or (isinstance(data, np.ndarray) and data.ndim > 2)
+    if is_pixels or isinstance(data, IterableDataset | bytes) or not is_map:
+        raise InputError(
+            f"{name} needs labels: expected a folder of class folders, {{label: images}}, or rows "
+            f"of (image, label) in a list or a Dataset with __len__ and __getitem__, "
+            f"got {type(data).__name__}"
+        )
