@@ -1,7 +1,13 @@
-"""`python -m toan_kernels`: checks each back end, and shows what `auto` has chosen and why."""
+"""`python -m toan_kernels` checks each back end, and shows what `auto` has chosen and why.
 
+`python -m toan_kernels tune` searches for the Triton kernels' fastest tiles on this GPU.
+"""
+
+import argparse
+import os
 import sys
 import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -79,18 +85,45 @@ def _show_choices(device: torch.device) -> None:
         print(f"\nOn {device}, auto takes cpu, except where PyTorch is known to be faster.")
     else:
         from toan_kernels.first_use import store
+        from toan_kernels.triton import launch, tables
 
-        print(f"\nOn {device}, auto checks and races each class of shapes when it first meets it.")
-        print(f"Verdicts for {store.setting(device)}")
-        print(f"are in {store.folder(device)}; delete that folder to try again.")
-        for question, verdict in store.read_all(device):
-            print(f"\n{verdict.choice} for {question}\n{textwrap.indent(verdict.reason, '  ')}")
+        print(f"\nOn {device}, auto checks and times each class of shapes when it first meets it.")
+        print(f"The tiles are those of {launch.describe(device).table}.")
+        print(f"Choices for {tables.setting(device)}")
+        print(f"are in {tables.cache_folder(device)}; delete that folder to try again.")
+        for calls, choice in store.read_all(device):
+            print(f"\n{choice.backend} for {calls}\n{textwrap.indent(choice.reason, '  ')}")
 
 
-def main() -> int:
+def _tune(precisions: list[str], kernels: list[str] | None, rounds: int, workers: int) -> int:
+    if not torch.cuda.is_available():
+        sys.exit("there is nothing to tune: PyTorch sees no GPU")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if reason := why_not("triton", device, torch.float32):
+        sys.exit(f"there is nothing to tune, as the triton back end can't run: {reason}")
+    from triton.runtime.cache import FileCacheManager
+
+    from toan_kernels.first_use import store
+    from toan_kernels.triton import launch, tables, tune
+
+    start = tables.read_table(launch.describe(device).table)
+    if unknown := set(kernels or ()) - {name for configs in start.values() for name in configs}:
+        sys.exit(f"--kernel takes entries of the table, such as tomm_fwd; got {sorted(unknown)}")
+    entries = [(p, name) for p in precisions for name in start[p] if not kernels or name in kernels]
+    print(f"Compiling the neighbours of {len(entries)} entries in {workers} processes.", flush=True)
+    cache = FileCacheManager(tables.cache_folder(device).name)
+    for table in tune.tune(device, start, entries, rounds, workers):
+        path = cache.put(tables.table_text(table), tables.TUNED)
+        store.forget(device)  # those choices were made with other tiles
+        print(f"The table is in {path}.", flush=True)
+    return 0
+
+
+def _check_all() -> int:
     cpu = torch.device("cpu")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    gpus += [torch.device("mps")] * torch.backends.mps.is_available()
+    if torch.backends.mps.is_available():
+        gpus.append(torch.device("mps"))
     first = [*gpus, cpu][0]
     torch.backends.cudnn.allow_tf32 = False  # the bounds are those of full float32
     devices: dict[Backend, torch.device] = {"reference": cpu, "torch": first, "cpu": cpu}
@@ -102,5 +135,20 @@ def main() -> int:
     return int(not all(passed))
 
 
+def main(arguments: Sequence[str] = ()) -> int:
+    parser = argparse.ArgumentParser(prog="python -m toan_kernels", description=__doc__)
+    tune = parser.add_subparsers(dest="command").add_parser("tune", help="search for faster tiles")
+    precisions = ["half", "tf32", "float32"]
+    tune.add_argument("--precision", nargs="+", choices=precisions, default=precisions)
+    tune.add_argument("--kernel", nargs="+", help="these entries of the table only")
+    tune.add_argument("--rounds", type=int, default=2, help="steps from the present table (2)")
+    workers = min(8, os.cpu_count() or 1)
+    tune.add_argument("--workers", type=int, default=workers, help="processes that compile")
+    args = parser.parse_args(arguments)
+    if args.command == "tune":
+        return _tune(args.precision, args.kernel, args.rounds, args.workers)
+    return _check_all()
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

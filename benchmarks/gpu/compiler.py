@@ -24,9 +24,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from toan_kernels.triton import launch
-
-from .workloads import DTYPES, KERNELS, SIZES, Sizes, run
+from toan_kernels.triton import launch, tables
+from toan_kernels.triton.samples import on_triton
+from toan_kernels.triton.workloads import DTYPES, KERNELS, SIZES, Sizes, inputs
 
 H100_SMS = 132
 # The most shared memory that one program may have, in bytes.
@@ -65,16 +65,9 @@ class Launch(NamedTuple):
 @contextmanager
 def stand_in(arch: int, tf32: bool, sms: int = H100_SMS) -> Iterator[None]:
     """The back end takes any device for that GPU, with both of PyTorch's switches at `tf32`."""
-    gpu = launch.Gpu(launch.table_for(arch), sms)
-    backends: Any = torch.backends
-    matmul, conv = backends.cuda.matmul, backends.cudnn.conv
-    before = matmul.fp32_precision, conv.fp32_precision
-    matmul.fp32_precision = conv.fp32_precision = "tf32" if tf32 else "ieee"
-    try:
-        with patch.object(launch, "describe", lambda device: gpu):
-            yield
-    finally:
-        matmul.fp32_precision, conv.fp32_precision = before
+    gpu, products = launch.Gpu(tables.shipped(arch), sms), "tf32" if tf32 else "ieee"
+    with launch.float32_as(products, products), patch.object(launch, "describe", lambda _: gpu):
+        yield
 
 
 def compiling_for(arch: int) -> AbstractContextManager[Any]:
@@ -95,14 +88,15 @@ def launches(op: str, sizes: Sizes, dtype: torch.dtype) -> list[Launch]:
         found.append(Launch(function, *grid, args, options))
 
     with patch.object(triton.JITFunction, "run", record):
-        run(op, sizes, dtype)
+        x = inputs(op, sizes, dtype)
+        on_triton(op, x, torch.empty_like(on_triton(op, x, None)["result"]))
     return found
 
 
 def kernel_figures(kernel: str, arch: int, precision: str, sizes: Sizes) -> list[Figures]:
     """For each form in which its op launches the kernel at these sizes: there may be none."""
     with stand_in(arch, precision == "tf32"), compiling_for(arch):
-        found = launches(KERNELS[kernel], sizes, DTYPES[precision])
+        found = launches(KERNELS[kernel].op, sizes, DTYPES[precision])
         forms = {x.compiled(): x.programs for x in found if x.kernel == kernel}
     return [figures_of(*form) for form in forms.items()]
 
@@ -136,11 +130,11 @@ def figures_of(compiled: Any, programs: int) -> Figures:
 
 def faults(figures: Figures, kernel: str, arch: int, precision: str, sizes: str) -> list[str]:
     """Why a configuration with these figures may not be shipped."""
-    tuned = sizes in TUNED_SIZES
+    tuned, multiplies = sizes in TUNED_SIZES, not kernel.startswith("nearest_bwd")
     rules = {
         "needs too much shared memory": figures.shared > SHARED_MEMORY[arch],
         "needs too much tensor memory": figures.tensor_memory > TENSOR_MEMORY,
-        "uses no tensor cores": precision != "float32" and not figures.mma,
+        "uses no tensor cores": multiplies and precision != "float32" and not figures.mma,
         "spills": figures.spilled > 0 and (tuned or (sizes in WIDE_SIZES and "fwd" not in kernel)),
         "waits after every wgmma": tuned and figures.serialized,
         "leaves SMs idle": tuned and figures.programs < H100_SMS,
@@ -154,17 +148,15 @@ def main() -> None:
     parser.add_argument("--precision", nargs="+", choices=DTYPES, default=["half"])
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=["paper"])
     parser.add_argument("--kernel", nargs="+", choices=KERNELS, default=KERNELS)
-    parser.add_argument("--variant", choices=launch.VARIANTS, default="table")
     args = parser.parse_args()
     if triton.knobs.runtime.interpret:
         parser.error("TRITON_INTERPRET is set, so nothing would be compiled: unset it")
-    with launch.variant(args.variant):
-        for arch, precision, name, kernel in itertools.product(
-            args.arch, args.precision, args.sizes, args.kernel
-        ):
-            for figures in kernel_figures(kernel, arch, precision, SIZES[name]):
-                row = {"arch": arch, "precision": precision, "sizes": name, "kernel": kernel}
-                print(json.dumps(row | asdict(figures)), flush=True)
+    for arch, precision, name, kernel in itertools.product(
+        args.arch, args.precision, args.sizes, args.kernel
+    ):
+        for figures in kernel_figures(kernel, arch, precision, SIZES[name]):
+            row = {"arch": arch, "precision": precision, "sizes": name, "kernel": kernel}
+            print(json.dumps(row | asdict(figures)), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ QUICK = {
     "tomm": Case("tomm", **SMALL, softmax="joint"),
     "distance": Case("tomm_distance", **SMALL, **OPTIONS, channels=144),  # with stored products
     "fused": Case("tomm_gpbp", **SMALL, conv=16),
+    "nearest": Case("nearest", **SMALL, k=3, metric="euclidean", mask=True),
 }
 
 SLOW = {
@@ -21,6 +22,7 @@ SLOW = {
     "windows": Case("tomm_distance", **PAPER | dict(ways=4, key_size=(3, 3))),
     "wide-keys": Case("tomm", **SMALL, key_channels=264, scale=-0.1),
     "labels": Case("tomm", lead=(2,), labels=(1, 0, 1), key_size=(3, 4), value=False),
+    "dot": Case("nearest", **SMALL | dict(key_size=(9, 9)), key_channels=80, k=2),
     "no-conv": Case("tomm_gpbp"),
     "odd": Case(
         "tomm_gpbp", key_channels=3, channels=15, groups=3, bilinear_dim=21, conv=5, padding=1

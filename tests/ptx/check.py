@@ -12,7 +12,8 @@ import pkgutil
 import re
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -35,6 +36,7 @@ TARGETS = {
     "float32": Target("triton"),
     "tf32": Target("triton", tf32=True),
 }
+PRODUCTS = ("ieee", "tf32x3", "bf16x3", "bf16x6")
 SMS = 2  # so that programs both share out the rows and loop over them
 
 
@@ -66,9 +68,17 @@ def unreached(launched):
     return sorted(function.__name__ for function in functions - set(reached))
 
 
-def outcome(driver, target, case, variant):
+def multiplying_by(products):
+    """Full float32 takes these products in every kernel, or with None those of the table."""
+    if products is None:
+        return nullcontext()
+    configs = launch.configs_for(torch.device("cpu"), "float32")
+    return launch.using({name: replace(c, products=products) for name, c in configs.items()})
+
+
+def outcome(driver, target, case, products):
     try:
-        with simulated(driver, target), launch.variant(variant):
+        with simulated(driver, target), multiplying_by(products):
             check(target, case)
     except (AssertionError, Hazard, NotImplementedError) as error:
         return f"{type(error).__name__}: {error}"
@@ -80,7 +90,7 @@ def main():
     parser.add_argument("--arch", nargs="+", type=int, choices=ARCHS, default=[90])
     parser.add_argument("--type", nargs="+", choices=TARGETS, default=["bfloat16"])
     parser.add_argument("--case", nargs="+", choices=CASES, default=list(QUICK))
-    parser.add_argument("--variant", choices=launch.VARIANTS, default="table")
+    parser.add_argument("--products", choices=PRODUCTS, help="for float32, in place of the table's")
     parser.add_argument("--every-kernel", action="store_true", help="fail if one isn't launched")
     parser.add_argument(
         "--delete",
@@ -96,7 +106,7 @@ def main():
         driver = Driver(arch, SHARED_MEMORY[arch], partial(re.sub, deleted, ""))
         for kind, name in itertools.product(args.type, args.case):
             start = time.process_time()
-            result = outcome(driver, TARGETS[kind], CASES[name], args.variant)
+            result = outcome(driver, TARGETS[kind], CASES[name], args.products)
             failed |= result != "ok"
             seconds = time.process_time() - start
             print(f"sm_{arch} {kind} {name} ({seconds:.0f} s): {result}", flush=True)

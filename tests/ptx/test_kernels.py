@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from toan_kernels.triton.launch import VARIANTS
+from toan_kernels.triton.tune import FLOAT32_PRODUCTS
 
 from .cases import QUICK, SLOW
 
@@ -36,15 +36,13 @@ def assert_right(arch, kind, cases, *options):
 @pytest.mark.parametrize("kind", ["bfloat16", "float32", "tf32"])
 @pytest.mark.parametrize("arch", ["80", "90"])
 def test_every_kernel_is_right(arch, kind):
-    # The one-pass kernel is for half types alone.
-    assert_right(arch, kind, QUICK, *["--every-kernel"] * (kind == "bfloat16"))
+    assert_right(arch, kind, QUICK, "--every-kernel")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS[1:])
-@pytest.mark.parametrize("arch", ["80", "90"])
-def test_every_variant_is_right(arch, variant):
-    assert_right(arch, "bfloat16", QUICK, "--variant", variant)
+@pytest.mark.parametrize("products", FLOAT32_PRODUCTS)
+def test_every_way_to_multiply_that_tuning_may_choose_is_right(products):
+    assert_right("90", "float32", QUICK, "--products", products)
 
 
 @pytest.mark.slow

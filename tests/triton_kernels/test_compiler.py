@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu.compiler import SHARED_MEMORY, WIDE_SIZES, Figures, faults
-from benchmarks.gpu.workloads import DTYPES, KERNELS, SIZES
-from toan_kernels.triton import launch
+from toan_kernels.triton import tables
+from toan_kernels.triton.tune import FLOAT32_PRODUCTS
+from toan_kernels.triton.workloads import DTYPES, KERNELS, SIZES
 
-TABLES = sorted(int(path.stem.removeprefix("sm_")) for path in launch.CONFIGS.glob("*.json"))
+TABLES = sorted(int(path.stem.removeprefix("sm_")) for path in tables.CONFIGS.glob("*.json"))
 
 
 def assert_no_faults(arch, precisions, sizes, kernels=KERNELS):
@@ -34,7 +35,7 @@ def assert_no_faults(arch, precisions, sizes, kernels=KERNELS):
         figures = Figures(**{field.name: row[field.name] for field in fields(Figures)})
         broken = faults(figures, row["kernel"], arch, row["precision"], row["sizes"])
         if arch == 90 and row["precision"] == "half" and row["sizes"] == "paper":
-            assert figures.mma == "wgmma", row
+            assert figures.mma == ("" if "nearest_bwd" in row["kernel"] else "wgmma"), row
         found += [f"{fault}: {row}" for fault in broken]
     assert not found, "\n".join(found)
 
@@ -61,12 +62,13 @@ def test_at_other_sizes(arch, precision):
 
 @pytest.mark.parametrize("arch", TABLES)
 def test_each_table_is_complete_and_checked(arch):
-    table = launch.read_table(f"sm_{arch}")
+    table = tables.read_table(tables.shipped(arch))
     assert table.keys() == DTYPES.keys()
     for precision, configs in table.items():
-        absent = set() if precision == "half" else {"tomm_gpbp_fwd"}
+        absent = {name for name in KERNELS if precision == "tf32" and "nearest" in name}
         assert {name.removesuffix("_wide") for name in configs} == KERNELS.keys() - absent
-        assert precision == "float32" or not any(config.tf32x3 for config in configs.values())
+        assert {config.products for config in configs.values()} <= set(FLOAT32_PRODUCTS)
+    assert tables.table_text(table) == tables.shipped(arch).read_text()
     assert arch in SHARED_MEMORY, "give its shared memory there"
 
 

@@ -11,11 +11,11 @@ import torch
 import triton
 
 from benchmarks.gpu.compiler import H100_SMS, stand_in
-from benchmarks.gpu.workloads import PAPER, inputs
 from toan_kernels import triton as backend
-from toan_kernels.triton import launch
+from toan_kernels.triton import launch, tables
 from toan_kernels.triton.gpbp_bwd import fit_warps
 from toan_kernels.triton.gpbp_tiles import gpbp_plan
+from toan_kernels.triton.workloads import PAPER, inputs
 
 CUDA = torch.device("cuda:1")
 
@@ -24,10 +24,15 @@ CUDA = torch.device("cuda:1")
     ("major", "minor", "table"),
     [(8, 0, "sm_80"), (9, 0, "sm_90"), (10, 0, "sm_100"), (8, 9, "sm_86")],
 )
-def test_a_gpu_gets_its_own_table_or_the_smallest(monkeypatch, major, minor, table):
+def test_a_gpu_gets_its_own_table_or_the_smallest_until_it_is_tuned(
+    monkeypatch, tmp_path, major, minor, table
+):
+    monkeypatch.setattr(launch, "cache_folder", lambda device: tmp_path)
     gpu = SimpleNamespace(major=major, minor=minor, multi_processor_count=7)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    assert launch.describe.__wrapped__(CUDA) == launch.Gpu(table, sms=7)
+    assert launch.describe.__wrapped__(CUDA) == launch.Gpu(tables.CONFIGS / f"{table}.json", sms=7)
+    (tmp_path / tables.TUNED).touch()
+    assert launch.describe.__wrapped__(CUDA).table == tmp_path / tables.TUNED
 
 
 # Each setting is made on top of those before it. Then: attention's precision, and GPBP's.
@@ -49,14 +54,13 @@ def test_tf32_follows_both_of_pytorchs_switches():
     # In a process of its own, because PyTorch has no way back to its defaults.
     script = [
         "import torch",
-        "from benchmarks.gpu.workloads import PAPER, inputs",
-        "from toan_kernels.triton.launch import precision_of",
+        "from toan_kernels.first_use.key import precision_of",
         "ops = 'tomm_gpbp', 'tomm', 'tomm_distance', 'gpbp'",
-        "calls = [inputs(op, PAPER, t) for t in (torch.float32, torch.half) for op in ops]",
+        "calls = [(op, t) for t in (torch.float32, torch.half) for op in ops]",
     ]
     for setting, _ in SWITCHES:
         script += [setting if setting == "pass" else f"torch.backends.{setting}"]
-        script += ["print(*map(precision_of, calls))"]
+        script += ["print(*[precision_of(*call) for call in calls])"]
     lines = subprocess.check_output([sys.executable, "-c", "\n".join(script)], text=True)
     for line, (setting, both) in zip(lines.splitlines(), SWITCHES, strict=True):
         attention, conv = both.split("+")
@@ -65,17 +69,16 @@ def test_tf32_follows_both_of_pytorchs_switches():
         )
 
 
-def test_a_variant_holds_for_one_block_of_one_thread():
+def test_other_configurations_hold_for_one_block_of_one_thread():
     def config():
         return launch.plan_for("tomm_fwd", torch.device("cpu"), "half", 64).config
 
-    shipped, seen = config(), []
-    for name in launch.VARIANTS:
-        with launch.variant(name), ThreadPoolExecutor(1) as other:
-            seen.append(config())
-            assert other.submit(config).result() == shipped
-    assert seen[0] == shipped == config()
-    assert len(set(seen)) == len(seen)
+    shipped = config()
+    changed = replace(shipped, rows=16)
+    with launch.using({"tomm_fwd": changed}), ThreadPoolExecutor(1) as other:
+        assert config() == changed
+        assert other.submit(config).result() == shipped
+    assert config() == shipped
 
 
 @pytest.mark.parametrize("kernel", ["gpbp_bwd", "gpbp_bwd_conv"])

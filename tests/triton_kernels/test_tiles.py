@@ -1,4 +1,4 @@
-"""Any configuration gives the right results, so that a variant can change only the speed.
+"""Any configuration gives the right results, so that tuning can change only the speed.
 
 The smallest tiles put a boundary inside every loop, and make the one-pass kernel's ring wrap.
 """
@@ -12,12 +12,14 @@ import torch
 from tests.kernels.accuracy import Target, check, differentiate, relative_error
 from tests.kernels.cases import Case
 from toan_kernels.inputs import Attention
-from toan_kernels.triton import OPS, launch
+from toan_kernels.triton import launch, tomm_backward, tomm_forward
 from toan_kernels.triton.gpbp_tiles import gpbp_sizes
+from toan_kernels.triton.tables import Config, shipped
 from toan_kernels.triton.tomm_gpbp_fwd import ring_rows
+from toan_kernels.triton.workloads import KERNELS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-SMALLEST = launch.Config(rows=16, width=16, warps=4, stages=2, keys=16, relations=16, per_sm=3)
+SMALLEST = Config(rows=16, width=16, warps=4, stages=2, keys=16, relations=16, per_sm=3)
 
 ATTENTION = dict(key_size=(3, 6), key_channels=20, channels=18, labels=(1, 0, 1), queries=1)
 CASES = {
@@ -34,7 +36,7 @@ FUSED = Case("tomm_gpbp", shots=1, key_size=(2, 2), channels=12, groups=1, bilin
 @pytest.fixture(autouse=True)
 def smallest_tiles(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with launch.using(lambda *_: SMALLEST):
+    with launch.using(dict.fromkeys(KERNELS, SMALLEST)):
         yield
 
 
@@ -55,7 +57,7 @@ def test_smallest_tiles(case):
     ids=str,
 )
 def test_runs_of_tiles_cross_queries_and_classes(monkeypatch, changes):
-    gpu = launch.Gpu("sm_90", sms=1, interpreted=True)  # so that a GPU too takes one pass
+    gpu = launch.Gpu(shipped(90), sms=1, interpreted=True)  # so that a GPU too takes one pass
     monkeypatch.setattr(launch, "describe", lambda device: gpu)
     check(Target("triton", DEVICE), replace(FUSED, **changes), wanted=())
 
@@ -79,7 +81,7 @@ def test_tf32_rounds_to_nearest(monkeypatch):
     case = Case("gpbp", biases=())
     tensors = Target("triton", DEVICE).place({n: x.abs() for n, x in case.tensors().items()})
     truth = differentiate(case, "reference", {n: x.double() for n, x in tensors.items()}, ())["out"]
-    monkeypatch.setattr(launch, "describe", lambda device: launch.Gpu("sm_90", sms=3))
+    monkeypatch.setattr(launch, "describe", lambda device: launch.Gpu(shipped(90), sms=3))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     got = case("triton", **tensors)
     assert 1e-5 < relative_error(got, truth) < 5e-4
@@ -100,8 +102,8 @@ def test_empty_classes_and_supports_without_one(joint, channels):
     def run(grad, key, value, offsets):
         tensors = query, key.contiguous(), value.contiguous(), query.new_tensor(offsets).int()
         x = Attention(*tensors, None, None, shots=0, joint=joint, scale=0.5, dropout_p=0.0)
-        results = OPS["tomm"].forward(x)
-        return results[0], *OPS["tomm"].backward(x, results, grad.contiguous()).values()
+        out, stats = tomm_forward(x)
+        return out, *tomm_backward(x, out, stats, grad.contiguous())
 
     out, dquery, *dsupports = run(grad, key, value, [1, 1, 3, 3])
     alone = run(grad[:, :, 1:2], key[:, 1:3], value[:, 1:3], [0, 2])

@@ -7,13 +7,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.gpu.compiler import H100_SMS, stand_in
-from benchmarks.gpu.workloads import SIZES, inputs
 from tests.kernels.accuracy import Target, check
 from tests.kernels.cases import Case
-from toan_kernels.triton import OPS, launch, tomm_call, tomm_distance_bwd
+from toan_kernels import triton as backend
+from toan_kernels.triton import launch, tomm_call, tomm_distance_bwd
+from toan_kernels.triton.tables import Config
+from toan_kernels.triton.workloads import KERNELS, SIZES, inputs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-NARROW = launch.Config(rows=128, width=16, warps=4, stages=2, keys=16, per_sm=4)
+NARROW = Config(rows=128, width=16, warps=4, stages=2, keys=16, per_sm=4)
 # 261 rows make two windows, which part inside a query.
 LONG = dict(queries=3, size=(3, 29), key_size=(1, 5), mask=True, dropout=0.3)
 CASES = {
@@ -27,7 +29,7 @@ CASES = {
 def test_results_in_several_windows(monkeypatch, case):
     monkeypatch.setattr(tomm_call, "STORED_BYTES", 1)
     monkeypatch.setattr(tomm_distance_bwd, "RESIDUAL_BYTES", 1)
-    with launch.using(lambda *_: NARROW):
+    with launch.using(dict.fromkeys(KERNELS, NARROW)):
         check(Target("triton", DEVICE), case)
 
 
@@ -44,10 +46,9 @@ class LargestTensor(TorchDispatchMode):
 def test_the_distance_never_holds_an_episodes_prototypes_or_logits(monkeypatch, sizes):
     monkeypatch.setattr(tomm_call, "launch", lambda *args: None)
     x = inputs("tomm_distance", replace(SIZES[sizes], ways=50, shots=1), torch.bfloat16)
-    kernel = OPS["tomm_distance"]
     with stand_in(90, tf32=False), LargestTensor() as largest:
-        out, stats = kernel.forward(x)
-        kernel.backward(x, (None, stats), out)
+        out, stats = backend.tomm_distance_forward(x)
+        backend.tomm_distance_backward(x, stats, out)
     prototypes = 50 * x.target.nbytes
     budget = tomm_call.STORED_BYTES * H100_SMS if sizes == "384" else prototypes / 10
     assert x.target.nbytes <= largest.bytes <= 1.1 * budget < prototypes / 2

@@ -1,55 +1,87 @@
 """What `auto` runs on a GPU: Triton, once it has been found right and faster than `torch` here."""
 
+import functools
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from toan_kernels.backends import warn_once
 from toan_kernels.first_use import store
-from toan_kernels.first_use.samples import Shapes, shapes_of
-from toan_kernels.first_use.trial import Question, hold_trial
-from toan_kernels.ops.op import Op
-from toan_kernels.triton import launch
+from toan_kernels.first_use.check import Choice, DeviceFault, check_and_time
+from toan_kernels.first_use.key import CacheKey, key_of
 
-_choices: dict[Question, str] = {}
-_warned: set[str] = set()
+PLEASE_REPORT = "Please send us this message and the output of `python -m toan_kernels`."
+
+_backends: dict[CacheKey, str] = {}
+_warned: set[str] = set()  # ops
 _one_at_a_time = threading.Lock()
 
 
-def proven(op: Op, x: Any, differentiated: bool) -> str:
-    """The choice, "torch" or "triton:VARIANT": from memory, from disk, or from a trial held now."""
-    shapes = shapes_of(x)
-    timed = not torch.are_deterministic_algorithms_enabled()
-    question = Question(op.name, shapes, launch.precision_of(x), differentiated, timed)
-    if choice := _choices.get(question):
-        return choice
-    with _one_at_a_time:
-        return _choices.get(question) or _decide(op, x, question)
+def prefers_triton(op: str, x: Any, differentiated: bool) -> bool:
+    """From memory, from disk, or from a check made now. `x` is the op's record of `inputs.py`."""
+    key = key_of(op, x, differentiated)
+    if key not in _backends:
+        with _one_at_a_time:
+            if key not in _backends:
+                choice = store.read(key)
+                if choice is None and _capturing(key.device):
+                    return False  # a check would wait for the GPU, which a capture forbids
+                _remember(key, choice or _check_in_a_thread(key, x))
+    return _backends[key] == "triton"
 
 
-def _decide(op: Op, x: Any, question: Question) -> str:
-    verdict = store.read(question)
-    if verdict is None:
-        if _capturing(question.shapes):
-            return "torch"
-        # A new thread has none of the caller's autocast, inference mode, dispatch modes, saved
-        # tensor hooks or memory pool, and may use autograd even from within a custom op.
-        with ThreadPoolExecutor(1) as thread:
-            verdict, lasting = thread.submit(hold_trial, op, x, question).result()
-        if lasting:
-            store.write(question, verdict)
-    _choices[question] = verdict.choice
-    if verdict.failure and op.name not in _warned:
-        _warned.add(op.name)
+def _remember(key: CacheKey, choice: Choice) -> None:
+    _backends[key] = choice.backend
+    if choice.fault and key.op not in _warned:
+        _warned.add(key.op)
+        because = choice.fault.splitlines()[0]
         warn_once(
-            f"toan_kernels is using its torch back end for {question}, because "
-            f"{verdict.failure.splitlines()[0]}. Results are not affected. Please send us this "
-            "message and the output of `python -m toan_kernels`, in an issue."
+            f"toan_kernels is using its torch back end for {key}, because {because}. "
+            + PLEASE_REPORT
         )
-    return verdict.choice
 
 
-def _capturing(shapes: Shapes) -> bool:
-    return shapes.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def _check_in_a_thread(key: CacheKey, x: Any) -> Choice:
+    """A new thread has none of the caller's autocast, inference mode, dispatch modes, saved tensor
+    hooks or memory pool, and may use autograd even from within a custom op."""
+    _announce(key.op)
+    outcome: Future[Choice] = Future()
+    cancelled = threading.Event()
+
+    def work() -> None:
+        try:
+            with torch.cuda.device(key.device) if key.device.type == "cuda" else nullcontext():
+                outcome.set_result(check_and_time(key, x, cancelled))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work).start()
+    try:
+        choice = outcome.result()
+    except DeviceFault as fault:
+        store.write(key, Choice("torch", {}, str(fault)))
+        raise RuntimeError(
+            f"Triton's kernels for {key} have spoiled this process's CUDA context. Start the "
+            f"program again, and it will use the torch back end for them. {PLEASE_REPORT}"
+        ) from fault
+    finally:
+        cancelled.set()  # after Ctrl-C the caller goes on at once, and the thread soon stops
+    if choice.lasting:
+        store.write(key, choice)
+    return choice
+
+
+@functools.cache
+def _announce(op: str) -> None:
+    print(
+        f"toan_kernels: compiling and checking {op} for this GPU, once for each class of shapes",
+        file=sys.stderr,
+    )
+
+
+def _capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

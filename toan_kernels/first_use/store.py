@@ -1,73 +1,53 @@
-"""Verdicts on disk, one JSON file each, in Triton's cache. Trouble with it costs only a trial."""
+"""Choices on disk, one JSON file each, in Triton's cache. Trouble with it costs only a check."""
 
-import functools
-import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
 
 import torch
-import triton
 from triton.runtime.cache import FileCacheManager
 
-from toan_kernels.first_use.trial import Question, Verdict
-from toan_kernels.triton import launch
-
-PACKAGE = Path(__file__).parents[1]
-
-
-@functools.cache
-def setting(device: torch.device) -> str:
-    """All that a verdict depends on besides its question."""
-    gpu = "the interpreter"
-    if device.type == "cuda":
-        facts = torch.cuda.get_device_properties(device)
-        gpu = f"{facts.name} (sm_{facts.major}{facts.minor}, {facts.multi_processor_count} SMs)"
-    sources = sorted([*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.json")])
-    digest = _digest(b"".join(path.read_bytes() for path in sources))
-    return f"{gpu}, PyTorch {torch.__version__}, Triton {triton.__version__}, source {digest}"
+from toan_kernels.first_use.check import Choice
+from toan_kernels.first_use.key import CacheKey
+from toan_kernels.triton.tables import cache_folder, digest
 
 
-def folder(device: torch.device) -> Path:
-    return Path(triton.knobs.cache.dir, f"toan-{_digest(setting(device).encode())}")
-
-
-def read(question: Question) -> Verdict | None:
-    found = _parse(folder(question.shapes.device) / _name(question))
+def read(key: CacheKey) -> Choice | None:
+    found = _parse(cache_folder(key.device) / _name(key))
     return found[1] if found else None
 
 
-def read_all(device: torch.device) -> list[tuple[str, Verdict]]:
-    """Each stored question, in words, with its verdict."""
-    found = filter(None, map(_parse, folder(device).glob("*.json")))
+def read_all(device: torch.device) -> list[tuple[str, Choice]]:
+    """Each stored class of calls, in words, with its choice."""
+    found = filter(None, map(_parse, cache_folder(device).glob("*.json")))
     return sorted(found, key=lambda entry: entry[0])
 
 
-def write(question: Question, verdict: Verdict) -> None:
+def write(key: CacheKey, choice: Choice) -> None:
     """Triton renames a whole file into place, so processes need no lock."""
-    text = json.dumps({"question": str(question), **verdict._asdict()}, indent=1)
+    text = json.dumps({"calls": str(key), **choice._asdict()}, indent=1)
     with suppress(OSError):
-        FileCacheManager(folder(question.shapes.device).name).put(text, _name(question))
+        FileCacheManager(cache_folder(key.device).name).put(text, _name(key))
 
 
-def _parse(path: Path) -> tuple[str, Verdict] | None:
+def forget(device: torch.device) -> None:
+    for path in cache_folder(device).glob("*.json"):
+        path.unlink(missing_ok=True)
+
+
+def _parse(path: Path) -> tuple[str, Choice] | None:
     with suppress(OSError, ValueError):
         match json.loads(path.read_bytes()):
             case {
-                "question": str(question),
-                "choice": str(choice),
+                "calls": str(calls),
+                "backend": "torch" | "triton" as backend,
                 "microseconds": dict(times),
-                "failure": str(failure),
-            } if choice == "torch" or choice in [f"triton:{name}" for name in launch.VARIANTS]:
-                return question, Verdict(choice, times, failure)
+                "fault": str(fault),
+            }:
+                return calls, Choice(backend, times, fault)
     return None
 
 
-def _name(question: Question) -> str:
-    # GPUs of one model share their verdicts.
-    anywhere = question._replace(shapes=question.shapes._replace(device=torch.device("meta")))
-    return f"{question.op}-{_digest(repr(anywhere).encode())}.json"
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def _name(key: CacheKey) -> str:
+    anywhere = key._replace(device=torch.device("meta"))  # GPUs of one model share their choices
+    return f"{key.op}-{digest(repr(anywhere).encode())}.json"

@@ -209,7 +209,10 @@ def conv_gradient(x: Relation, weight: Tensor, grad: Tensor) -> Tensor:
     return weight.new_empty(weight.shape).copy_(dtaps.sum(0).permute(3, 2, 0, 1))
 
 
-def gpbp_backward(x: Relation, _: object, grad: Tensor) -> dict[str, Tensor]:
+def gpbp_backward(
+    x: Relation, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The gradients of prototypes, features, u, v, their biases, and the conv's weight and bias."""
     prototypes, bilinear = x
     query, u, weight = bilinear.features, bilinear.u, bilinear.conv_weight
     B, P, C = prototypes.shape[:3]
@@ -225,12 +228,13 @@ def gpbp_backward(x: Relation, _: object, grad: Tensor) -> dict[str, Tensor]:
     tensors = grad, prototypes, query, projections_of(bilinear), taps, dprototypes, dquery, partial
     launch(gpbp_bwd_kernel, owners * splits, plan, prototypes, *tensors, 9, B * P, C, splits, G)
 
-    gradients = {"prototypes": dprototypes.to(query.dtype), "features": dquery.to(query.dtype)}
-    for name, sums in zip("uv", partial.sum(0), strict=True):
-        # Copies, because an op's results may not share storage.
-        gradients[name] = sums[: -G.m].view(u.shape).to(u.dtype, copy=True)
-        gradients[f"{name}_bias"] = sums[-G.m :].clone()
+    sums = partial.sum(0)
+    # Copies, because an op's results may not share storage.
+    du, dv = (row[: -G.m].view(u.shape).to(u.dtype, copy=True) for row in sums)
+    du_bias, dv_bias = (row[-G.m :].clone() for row in sums)
+    dweight = dbias = None
     if weight is not None:
-        gradients["conv_weight"] = conv_gradient(x, weight, grad)
-        gradients["conv_bias"] = grad.sum((0, 1, 2, 3, 4), dtype=torch.float32)
-    return gradients
+        dweight = conv_gradient(x, weight, grad)
+        dbias = grad.sum((0, 1, 2, 3, 4), dtype=torch.float32)
+    dprototypes, dquery = dprototypes.to(query.dtype), dquery.to(query.dtype)
+    return dprototypes, dquery, du, dv, du_bias, dv_bias, dweight, dbias

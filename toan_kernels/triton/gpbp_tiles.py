@@ -50,8 +50,12 @@ class GpbpSizes:
 
 def gpbp_plan(kernel: str, x: Bilinear) -> tuple[Plan, GpbpSizes]:
     plan = plan_for(kernel, x.u.device, conv_precision(x.u.dtype), x.u.shape[1])
+    return plan, sizes_of(plan, x)
+
+
+def sizes_of(plan: Plan, x: Bilinear) -> GpbpSizes:
     o = 0 if x.conv_weight is None else x.conv_weight.shape[0]
-    return plan, gpbp_sizes(plan, *x.features.shape[2:], *x.u.shape, o, x.padding)
+    return gpbp_sizes(plan, *x.features.shape[2:], *x.u.shape, o, x.padding)
 
 
 @functools.cache

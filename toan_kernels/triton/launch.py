@@ -1,135 +1,55 @@
 """Chooses a kernel's precision and configuration for a device, and launches it there.
 
-`configs/sm_XX.json` holds one configuration for each precision and kernel, and for some kernels a
-second, `_wide`, for more channels than the first one's tile covers. A *variant* is a rule that
-derives another from each. Nothing here times anything, so graph capture meets no host sync.
+Nothing here times anything, so graph capture meets no host sync.
 """
 
 import functools
-import json
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from toan_kernels.inputs import AlignedRelation, Attention, Distance, Relation
+from .tables import TUNED, Config, cache_folder, read_table, shipped
 
-CONFIGS = Path(__file__).with_name("configs")
 REGISTERS = 65_536  # in an SM
 MIN_BLOCK = 16  # the smallest side of a tl.dot
-MAX_ROWS = 128  # in a tile
+MAX_ROWS = 128  # in a tile of attention
 MIN_WARPS = 4  # wgmma takes them in fours
 
-
-@dataclass(frozen=True)
-class Config:
-    """Tile sizes are upper limits: a kernel takes smaller ones for narrow tensors."""
-
-    rows: int  # query positions in a tile
-    width: int  # feature channels, or the conv's output channels, in a tile
-    warps: int
-    stages: int
-    keys: int = 0  # support positions in a tile
-    relations: int = 0  # channels of Z in a tile
-    per_sm: int = 1  # programs to launch for each SM, where programs share out the rows
-    tf32x3: bool = False  # full float32 as three TF32 products, on tensor cores
-
-    def with_warps(self, warps: int) -> "Config":
-        """Programs of another size, in such a number that an SM has as many warps as before."""
-        return replace(self, warps=warps, per_sm=max(1, self.per_sm * self.warps // warps))
-
-
-Rule = Callable[[str, Config], Config]  # of a kernel's name and its table entry
-
-# The side of a kernel's tile that its warps share out, and the side that it loops along.
-SIDES = {
-    "tomm_bwd_key": ("keys", "rows"),
-    "gpbp_fwd": ("rows", "relations"),
-    "gpbp_bwd": ("relations", "rows"),
-    "gpbp_bwd_conv": ("relations", "rows"),
-}
-USUAL_SIDES = "rows", "keys"
-
-
-def _resized(config: Config, side: str, factor: float) -> Config:
-    size: Any = max(MIN_BLOCK, int(getattr(config, side) * factor))
-    return replace(config, **{side: size})
-
-
-def _smaller(kernel: str, config: Config) -> Config:
-    """Half the tile: more programs fit on an SM, and a small episode makes more of them."""
-    shared, looped = SIDES.get(kernel, USUAL_SIDES)
-    if getattr(config, shared) < MAX_ROWS:
-        return _resized(config, looped, 0.5)
-    return _resized(config, shared, 0.5).with_warps(MIN_WARPS)
-
-
-def _larger(kernel: str, config: Config) -> Config:
-    """Twice the tile for twice the warps, which then share what they load."""
-    shared, _ = SIDES.get(kernel, USUAL_SIDES)
-    if config.warps > MIN_WARPS or getattr(config, shared) == MAX_ROWS:
-        return config
-    return _resized(config, shared, 2).with_warps(2 * MIN_WARPS)
-
-
-RULES: dict[str, Rule] = {
-    "table": lambda _, config: config,
-    "smaller": _smaller,
-    "larger": _larger,
-    "shallower": lambda _, config: replace(config, stages=max(1, config.stages - 1)),
-}
-VARIANTS = tuple(RULES)
-_rule = ContextVar("rule", default=RULES["table"])
+_entries: ContextVar[Mapping[str, Config] | None] = ContextVar("entries", default=None)
 
 
 @contextmanager
-def using(rule: Rule) -> Iterator[None]:
-    """This thread's launches take what `rule` makes of each kernel's table entry."""
-    token = _rule.set(rule)
+def using(entries: Mapping[str, Config]) -> Iterator[None]:
+    """This thread's launches take these configurations, by kernel, in place of the table's."""
+    token = _entries.set(entries)
     try:
         yield
     finally:
-        _rule.reset(token)
-
-
-def variant(name: str) -> AbstractContextManager[None]:
-    """This thread's launches take one of VARIANTS. Only "table" is known to fit at every size."""
-    return using(RULES[name])
+        _entries.reset(token)
 
 
 class Gpu(NamedTuple):
-    table: str  # a file's stem in CONFIGS
+    table: Path
     sms: int
     interpreted: bool = False
-
-
-def table_for(arch: int) -> str:
-    # sm_86 has the least shared memory of all supported GPUs, so its table runs on any of them.
-    return f"sm_{arch}" if (CONFIGS / f"sm_{arch}.json").exists() else "sm_86"
 
 
 @functools.cache
 def describe(device: torch.device) -> Gpu:
     if device.type != "cuda":
-        return Gpu("sm_90", sms=3, interpreted=True)  # more than one, so that rows are shared out
+        return Gpu(shipped(90), sms=3, interpreted=True)  # several, so that rows are shared out
     gpu = torch.cuda.get_device_properties(device)
-    return Gpu(table_for(10 * gpu.major + gpu.minor), gpu.multi_processor_count)
-
-
-@functools.cache
-def read_table(name: str) -> dict[str, dict[str, Config]]:
-    """Configurations by precision, then by kernel."""
-    table = json.loads((CONFIGS / f"{name}.json").read_text())
-    return {
-        precision: {kernel: Config(**fields) for kernel, fields in kernels.items()}
-        for precision, kernels in table.items()
-    }
+    tuned = cache_folder(device) / TUNED
+    table = tuned if tuned.exists() else shipped(10 * gpu.major + gpu.minor)
+    return Gpu(table, gpu.multi_processor_count)
 
 
 def matmul_precision(dtype: torch.dtype) -> str:
@@ -140,21 +60,24 @@ def matmul_precision(dtype: torch.dtype) -> str:
 
 
 def conv_precision(dtype: torch.dtype) -> str:
-    """What GPBP is computed in: in PyTorch its projections are convs too."""
+    """What convs are computed in. That is all of GPBP: in PyTorch its projections are convs too."""
     cudnn: Any = torch.backends.cudnn
     if dtype != torch.float32 or not cudnn.enabled:  # without cuDNN a conv is a matmul
         return matmul_precision(dtype)
     return "tf32" if cudnn.conv.fp32_precision == "tf32" else "float32"
 
 
-def precision_of(x: Attention | Distance | Relation | AlignedRelation) -> str:
-    """Names all that PyTorch's switches decide of this call's arithmetic."""
-    if isinstance(x, Relation):
-        return conv_precision(x.prototypes.dtype)
-    dtype = (x if isinstance(x, Attention) else x.attention).query.dtype
-    if isinstance(x, AlignedRelation):
-        return f"{matmul_precision(dtype)}+{conv_precision(dtype)}"
-    return matmul_precision(dtype)
+@contextmanager
+def float32_as(matmul: str, conv: str) -> Iterator[None]:
+    """Sets PyTorch's two switches for the whole process, each to "tf32" or "ieee"."""
+    backends: Any = torch.backends
+    switches = backends.cuda.matmul, backends.cudnn.conv
+    before = [switch.fp32_precision for switch in switches]
+    switches[0].fp32_precision, switches[1].fp32_precision = matmul, conv
+    try:
+        yield
+    finally:
+        switches[0].fp32_precision, switches[1].fp32_precision = before
 
 
 @dataclass(frozen=True, eq=False)  # made once and hashed by identity, which is quick
@@ -173,29 +96,34 @@ class Plan:
         return max(1, min(tiles, self.programs // owners))
 
 
-def _entries(gpu: Gpu, precision: str) -> dict[str, Config]:
+def configs_for(device: torch.device, precision: str) -> Mapping[str, Config]:
+    """The configurations in force, by kernel."""
+    if (entries := _entries.get()) is not None:
+        return entries
+    gpu = describe(device)
     # The interpreter's time goes by the number of tiles, so it takes the largest in every type.
     return read_table(gpu.table)["half" if gpu.interpreted else precision]
 
 
-def has_entry(kernel: str, device: torch.device, precision: str) -> bool:
-    return kernel in _entries(describe(device), precision)
+def plan_for(kernel: str, device: torch.device, precision: str, channels: int) -> Plan:
+    configs = configs_for(device, precision)
+    config = configs[kernel]
+    if channels > config.width:
+        config = configs.get(f"{kernel}_wide", config)
+    return plan_with(config, device, precision)
+
+
+def plan_with(config: Config, device: torch.device, precision: str) -> Plan:
+    return _plan(config, describe(device), precision)
 
 
 @functools.cache
-def _plan(kernel: str, gpu: Gpu, precision: str, channels: int, rule: Rule) -> Plan:
-    table = _entries(gpu, precision)
-    config = table[kernel]
-    if channels > config.width:
-        config = table.get(f"{kernel}_wide", config)
-    config = rule(kernel, config)
-    tf32 = precision == "tf32" and not gpu.interpreted  # PyTorch takes none on the CPU
-    products = "tf32" if tf32 else "tf32x3" if config.tf32x3 else "ieee"
+def _plan(config: Config, gpu: Gpu, precision: str) -> Plan:
+    if gpu.interpreted or precision == "half":  # PyTorch takes no TF32 on the CPU
+        products = "ieee"
+    else:
+        products = "tf32" if precision == "tf32" else config.products
     return Plan(config, tl.constexpr(products), gpu.sms)
-
-
-def plan_for(kernel: str, device: torch.device, precision: str, channels: int) -> Plan:
-    return _plan(kernel, describe(device), precision, channels, _rule.get())
 
 
 def cdiv(size: int, by: int) -> int:
@@ -205,7 +133,7 @@ def cdiv(size: int, by: int) -> int:
 
 def block(size: int, limit: int) -> int:
     """The smallest tile side that covers `size`, or else `limit`."""
-    return min(limit, max(MIN_BLOCK, 1 << (size - 1).bit_length()))
+    return min(limit, max(MIN_BLOCK, triton.next_power_of_2(size)))
 
 
 def launch(kernel: Any, programs: int, plan: Plan, like: Tensor, *args: Any) -> None:

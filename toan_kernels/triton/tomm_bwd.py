@@ -28,6 +28,7 @@ from .tomm_tiles import (
     products,
     query_rows,
     score,
+    shots_present,
     window_rows,
 )
 
@@ -66,6 +67,7 @@ def tomm_bwd_query_kernel(
     acc = tl.full((A.block_rows, A.block_d), 0.0, tl.float32)
     for t in steps(0, C, 1):
         first, softmaxes, length = class_softmaxes(X, t, A)
+        shots = shots_present(X, rows.b * S + first, softmaxes, A)
         grads = class_rows(grad, rows, t, C, WHOLE, A)
         for i in steps(0, softmaxes, 1):
             s, saved = rows.b * S + first + i, rows.live & (length > 0)
@@ -92,7 +94,7 @@ def tomm_bwd_query_kernel(
 
             for start in steps(0, length, A.block_keys):
                 keys, live = key_tile(X, s, start, length, A)
-                weights = row_weights(X, rows, keys, live, highest, inverse / softmaxes, A)
+                weights = row_weights(X, rows, keys, live, highest, inverse / shots, A)
                 dweights = weight_gradient(X, stored, rows, grads, keys, live, False, A)
                 tile = load(X.key + keys * A.d, live, channel, A.d, A.block_d)
                 dscores = (weights * (dweights - delta[:, None])).to(tile.dtype)
@@ -154,7 +156,7 @@ def tomm_bwd_key_kernel(
         tile = load(query_rows(X.query, rows, A.d), rows.live, key_channel, A.d, A.block_d)
         dkeys = dot((weights * (dweights - delta)).to(tile.dtype), tile, dkeys, A.products)
 
-    share = 1 / tl.maximum(softmaxes, 1).to(tl.float32)
+    share = 1 / shots_present(X, b * S + first, softmaxes, A).to(tl.float32)
     j = first_key + tl.arange(0, A.block_keys)
     sums, owned, live = partial * A.m + j, j < A.m, (live & in_class)[:, None]
     dkeys = tl.where(live, dkeys * (share * scale), 0.0)
@@ -169,7 +171,7 @@ def through_attention(
     out: Tensor | None,
     grad: Tensor | Callable[[Window, Operands], Tensor],
     at_least: int = 1,
-) -> dict[str, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of query, key and value, in `at_least` windows.
 
     `grad` is the prototypes' gradient, or makes a window of it.
@@ -178,7 +180,7 @@ def through_attention(
     (query_plan, Q), (key_plan, K) = call.plan("tomm_bwd_query"), call.plan("tomm_bwd_key")
     blocks = max(K.d_blocks, K.c_blocks)
     wide = max(blocks, Q.d_blocks, Q.c_blocks) > 1
-    windows = call.windows(key_plan, 2 * wide, at_least)
+    windows = call.windows(key_plan, 2 if wide else 0, at_least)
     # Delta is grad·out where a prototype is one softmax's result. But stored products are less to
     # read, and full float32 needs the kernel's own weights.
     if wide or not Q.joint or call.precision == "float32":
@@ -204,9 +206,10 @@ def through_attention(
     for window in windows:
         add(window)
     dtype = x.key.dtype
-    return {"query": dquery, "key": dkey.sum(2).to(dtype), "value": dvalue.sum(2).to(dtype)}
+    return dquery, dkey.sum(2).to(dtype), dvalue.sum(2).to(dtype)
 
 
-def tomm_backward(x: Attention, saved: tuple[Tensor, ...], grad: Tensor) -> dict[str, Tensor]:
-    out, stats = saved
+def tomm_backward(
+    x: Attention, out: Tensor, stats: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     return through_attention(Call(x), stats, out, grad)

@@ -88,10 +88,14 @@ class Call:
 
     def plan(self, kernel: str) -> tuple[Plan, TommSizes]:
         plan = plan_for(kernel, self.x.query.device, self.precision, max(self.d, self.c))
-        joint = self.x.joint or self.S == self.C  # the same at one shot, where it saves registers
         # The key kernel's warps share the keys, so it has no use for a shorter tile of them.
-        short = not self.shares_softmax and kernel != "tomm_bwd_key"
-        return plan, _sizes(plan, self.n, self.m, self.d, self.c, joint, self.x.scale < 0, short)
+        return plan, self.sizes(plan, shorten=kernel != "tomm_bwd_key")
+
+    def sizes(self, plan: Plan, shorten: bool = True) -> TommSizes:
+        """With `shorten`, a tile of keys is no longer than a softmax needs."""
+        joint = self.x.joint or self.S == self.C  # the same at one shot, where it saves registers
+        short = shorten and not self.shares_softmax
+        return _sizes(plan, self.n, self.m, self.d, self.c, joint, self.x.scale < 0, short)
 
     def operands(self, scores: Tensor | None = None) -> Operands:
         x, p = self.x, self.x.dropout_p
@@ -134,7 +138,7 @@ class Call:
     def attend(self, kernel: Any, plan: Plan, A: TommSizes, *args: Any) -> None:
         """A forward pass, by a kernel that takes `class_programs`."""
         stored = A.c_blocks > 1
-        for window in self.windows(plan, stored):
+        for window in self.windows(plan, 1 if stored else 0):
             X = self.operands(self.products(window) if stored else None)
             self.launch(kernel, self.class_programs(window, A), plan, window, X, *args, A)
             del X  # the next window's scores take its place

@@ -20,8 +20,9 @@ RESIDUAL_BYTES = 64 << 10
 
 
 def tomm_distance_backward(
-    x: Distance, saved: tuple[Tensor, ...], grad: Tensor
-) -> dict[str, Tensor]:
+    x: Distance, stats: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """The gradients of query, key, value, target and weights."""
     call = Call(x.attention)
     plan, A = call.plan("tomm_distance")
     dtarget = x.target.new_empty(x.target.shape)
@@ -35,8 +36,5 @@ def tomm_distance_backward(
         return residuals
 
     windows = cdiv(call.C * x.target.nbytes, RESIDUAL_BYTES * plan.sms)
-    gradients = through_attention(call, saved[1], None, residuals_of, windows)
-    gradients["target"] = dtarget.neg_()
-    if squares is not None:
-        gradients["weights"] = squares.sum((2, 3))
-    return gradients
+    dquery, dkey, dvalue = through_attention(call, stats, None, residuals_of, windows)
+    return dquery, dkey, dvalue, dtarget.neg_(), None if squares is None else squares.sum((2, 3))

@@ -15,8 +15,9 @@ from torch import Tensor
 from toan_kernels.inputs import AlignedRelation, Relation
 
 from .gpbp_fwd import gpbp_forward, pack_conv, projections_of, relate, tile_step
-from .gpbp_tiles import GpbpSizes, gpbp_plan
-from .launch import cdiv, has_entry, launch
+from .gpbp_tiles import GpbpSizes, sizes_of
+from .launch import cdiv, configs_for, conv_precision, launch, plan_with
+from .tables import Config
 from .tiles import steps, store
 from .tomm_call import Call
 from .tomm_fwd import tomm_forward
@@ -41,7 +42,7 @@ def ring_rows(G: GpbpSizes) -> int:
         return G.block_rows
     lines = cdiv(G.block_rows - 1, G.line)  # from a tile's first line to its last
     skipped = cdiv(lines, G.out_h) * (G.h - G.out_h)  # between one query and the next
-    return 1 << ((lines + skipped + 3) * G.w + G.block_rows - 1).bit_length()
+    return triton.next_power_of_2((lines + skipped + 3) * G.w + G.block_rows)
 
 
 @triton.jit(do_not_specialize=["B", "P", "C", "S"])
@@ -73,21 +74,25 @@ def tomm_gpbp_fwd_kernel(
         tl.debug_barrier()  # and overwrite rows that others read
 
 
-def one_pass(call: Call) -> bool:
-    """The tables have no entry for float32, where registers don't hold tiles that suit both halves.
-    And for wide maps, one pass would make the logits again for each block of value channels."""
-    listed = has_entry("tomm_gpbp_fwd", call.x.query.device, call.precision)
-    return listed and call.plan("tomm_gpbp_fwd")[1].c_blocks == 1
+def one_pass_config(call: Call) -> Config | None:
+    """None where the two ops run in turn: where the table has found that faster, and for wide maps,
+    whose logits one pass would make again for each block of value channels."""
+    query = call.x.query
+    # The conv takes most of the time and the registers, so its precision picks the entry.
+    config = configs_for(query.device, conv_precision(query.dtype)).get("tomm_gpbp_fwd")
+    return config if config is not None and call.c <= config.width else None
 
 
 def tomm_gpbp_forward(x: AlignedRelation) -> Tensor:
     attention, bilinear = x
     call, features = Call(attention), bilinear.features
-    if not one_pass(call):
+    config = one_pass_config(call)
+    if config is None:
         prototypes, _ = tomm_forward(attention)
         return gpbp_forward(Relation(prototypes.unflatten(3, features.shape[2:4]), bilinear))
 
-    (plan, A), (_, G) = call.plan("tomm_gpbp_fwd"), gpbp_plan("tomm_gpbp_fwd", bilinear)
+    plan = plan_with(config, features.device, conv_precision(features.dtype))
+    A, G = call.sizes(plan_with(config, features.device, call.precision)), sizes_of(plan, bilinear)
     B, P, C = call.B, call.P, call.C
     step, ring = tile_step(G), ring_rows(G)
     programs = min(plan.programs, B * C * cdiv(P * G.out_h * G.line, step))

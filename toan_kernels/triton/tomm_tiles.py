@@ -80,6 +80,24 @@ def class_softmaxes(X, t, A: tl.constexpr):
 
 
 @triton.jit
+def shots_present(X, support, softmaxes, A: tl.constexpr):
+    """What the mean over a class's softmaxes divides by, at least 1. The class begins at `support`.
+
+    A wholly masked shot counts as absent.
+    """
+    count = softmaxes
+    if X.key_mask is not None and not A.joint:
+        for i in steps(0, softmaxes, 1):
+            keys_left = tl.full((), 0, tl.int32)
+            for start in range(0, A.m, 512):
+                j = start + tl.arange(0, 512)
+                mask = tl.load(X.key_mask + (support + i) * A.m + j, j < A.m, other=0)
+                keys_left += tl.sum(mask.to(tl.int32))
+            count -= (keys_left == 0).to(tl.int32)
+    return tl.maximum(count, 1)
+
+
+@triton.jit
 def class_of(X, C, s):
     """The last class that starts at or before support s; 0 if there is none."""
     t = tl.full((), 0, tl.int32)
@@ -191,6 +209,7 @@ def attend(X, rows, t, S, channel, stats, A: tl.constexpr):
     Each softmax leaves its highest score and the inverse of its sum in `stats`, unless it is None.
     """
     first, softmaxes, length = class_softmaxes(X, t, A)
+    shots = shots_present(X, rows.b * S + first, softmaxes, A)
     mean = tl.full((A.block_rows, A.block_c), 0.0, tl.float32)
     for i in steps(0, softmaxes, 1):
         s = rows.b * S + first + i
@@ -211,7 +230,7 @@ def attend(X, rows, t, S, channel, stats, A: tl.constexpr):
             weights = drop(X, weights, rows, keys, False).to(values.dtype)
             aligned = dot(weights, values, aligned * decay[:, None], A.products)
         inverse = 1 / tl.where(total == 0, 1.0, total)  # no key: masked, or left so by bad labels
-        mean += aligned * (inverse / softmaxes)[:, None]
+        mean += aligned * (inverse / shots)[:, None]
         if stats is not None:
             writer = rows.live & (channel == 0) & (length > 0)
             tl.store(stats + s * 2 * rows.R + rows.row, finite(X, highest), writer)

@@ -1,24 +1,33 @@
-"""Direct calls of the Triton back end, for the compiler's figures and the host's time."""
+"""The sizes at which the kernels are tuned and their compiled code is examined."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from toan_kernels.inputs import AlignedRelation, Attention, Bilinear, Distance, Relation
-from toan_kernels.triton import OPS
+from toan_kernels.inputs import AlignedRelation, Attention, Bilinear, Distance, Relation, Search
 
-# Each kernel, and an op that launches it.
+
+class Kernel(NamedTuple):
+    op: str  # one that launches it
+    backward: bool = False  # only in that op's backward pass
+    shares_rows: bool = False  # whether `Config.per_sm` matters to it
+
+
 KERNELS = {
-    "tomm_fwd": "tomm",
-    "tomm_distance": "tomm_distance",
-    "tomm_products": "tomm",
-    "tomm_bwd_query": "tomm",
-    "tomm_bwd_key": "tomm",
-    "gpbp_fwd": "gpbp",
-    "gpbp_bwd": "gpbp",
-    "gpbp_bwd_conv": "gpbp",
-    "tomm_gpbp_fwd": "tomm_gpbp",
+    "tomm_fwd": Kernel("tomm"),
+    "tomm_distance": Kernel("tomm_distance"),
+    "tomm_products": Kernel("tomm"),
+    "tomm_bwd_query": Kernel("tomm", backward=True),
+    "tomm_bwd_key": Kernel("tomm", backward=True, shares_rows=True),
+    "gpbp_fwd": Kernel("gpbp"),
+    "gpbp_bwd": Kernel("gpbp", backward=True, shares_rows=True),
+    "gpbp_bwd_conv": Kernel("gpbp", backward=True, shares_rows=True),
+    "tomm_gpbp_fwd": Kernel("tomm_gpbp", shares_rows=True),
+    "nearest_search": Kernel("nearest"),
+    "nearest_bwd_query": Kernel("nearest", backward=True),
+    "nearest_bwd_key": Kernel("nearest", backward=True),
 }
 DTYPES = {"half": torch.bfloat16, "tf32": torch.float32, "float32": torch.float32}
 
@@ -38,7 +47,7 @@ class Sizes:
     conv: int = 64  # output channels; 0 for no conv
     padding: int = 0
     joint: bool = False
-    options: bool = False  # a key mask, dropout, and weights in the distance
+    options: bool = False  # a key mask, dropout, weights in the distance, a euclidean search
 
 
 PAPER = Sizes()
@@ -59,12 +68,12 @@ SIZES = {
 
 
 def inputs(
-    op: str, sizes: Sizes, dtype: torch.dtype, device: str = "meta"
-) -> Attention | Distance | Relation | AlignedRelation:
-    """An op's inputs, with no values."""
+    op: str, sizes: Sizes, dtype: torch.dtype
+) -> Attention | Distance | Relation | AlignedRelation | Search:
+    """An op's inputs, as meta tensors."""
 
     def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=device)
+        return torch.empty(shape, dtype=dtype, device="meta")
 
     def optional(*shape: int, dtype: torch.dtype) -> Tensor | None:
         return empty(*shape, dtype=dtype) if sizes.options and op != "tomm_gpbp" else None
@@ -94,17 +103,11 @@ def inputs(
         conv_bias=empty(sizes.conv, dtype=torch.float32) if sizes.conv else None,
         padding=sizes.padding,
     )
+    if op == "nearest":
+        query, key, _, offsets, key_mask, *_ = attention
+        return Search(query, key, offsets, key_mask, sizes.shots, k=3, euclidean=sizes.options)
     if op == "tomm_distance":
         return Distance(attention, empty(1, P, n, c), optional(1, P, n, dtype=torch.float32))
     if op == "gpbp":
         return Relation(empty(1, P, C, side, side, c), bilinear)
     return AlignedRelation(attention, bilinear) if op == "tomm_gpbp" else attention
-
-
-def run(op: str, sizes: Sizes, dtype: torch.dtype) -> None:
-    """Make an op's launches, on meta tensors."""
-    x, kernel = inputs(op, sizes, dtype), OPS[op]
-    results = kernel.forward(x)
-    if kernel.backward:
-        out = results if isinstance(results, Tensor) else results[0]
-        kernel.backward(x, results, torch.empty_like(out))
