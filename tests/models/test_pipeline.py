@@ -89,7 +89,7 @@ def test_blocks_change_nothing(name, pairs, monkeypatch):
         {"name": "toan", "backend": "reference", "bilinear_dim": 256},
         {"name": "matchingnet+tomm", "backend": "reference"},
         {"name": "relationnet"},
-        {"name": "dn4"},
+        {"name": "dn4", "backend": "reference"},
         {"name": "sosn"},
         {"name": "bitomm", "backend": "reference", "backbone": "convnet64"},
     ],
@@ -166,10 +166,11 @@ def test_cpu_and_reference_give_the_same_scores_and_gradients(options, training)
 
 
 def test_cpu_and_reference_train_alike():
-    fused, expected = (train(small(backend=backend), 20) for backend in ("cpu", "reference"))
+    fused = train(small(backend="cpu"), 20)
+    expected = train(small(backend="reference").double(), 20)
     assert all(losses[-5:].mean() < 0.9 * losses[:5].mean() for losses in (fused, expected))
-    # Training amplifies each rounding that flips a ReLU or a pool: in 20 steps the reference
-    # drifts 9% from its own float64 run. The next two tests are the sharp ones.
+    # Training amplifies each rounding that flips a ReLU or a pool: in 20 steps the float32
+    # reference drifts 9% from the float64 one. The next two tests are the sharp ones.
     torch.testing.assert_close(fused[:3], expected[:3], rtol=0.005, atol=0)
     assert error(fused, expected) < 0.1
 

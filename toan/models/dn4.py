@@ -11,7 +11,9 @@ from toan.models.backbones import DN4_BACKBONES
 from toan.models.base import FewShotModel
 from toan.models.encoders import EncoderSource
 from toan.models.layout import descriptors
-from toan_kernels.nn import at_least_float32
+from toan_kernels import nearest
+from toan_kernels.backends import Backend
+from toan_kernels.nn import is_plain
 
 NEIGHBOURS = 3  # the paper's k
 
@@ -27,29 +29,52 @@ class DN4(FewShotModel):
         self.score = NeighbourVote()
 
     def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        nearest = self.relate(self.align(query, each_alone(support)), query)
-        return self.score(nearest, labels, ways)
+        if self.can_fuse():  # one search of all a class's shots, in place of one for each shot
+            return self.relate.search(query, support, labels, ways).sum((2, 3))
+        cosines = self.relate(self.align(query, each_alone(support)), query)
+        return self.score(cosines, labels, ways)
+
+    def can_fuse(self) -> bool:
+        return (
+            is_plain(self.align, ClassMean)
+            and is_plain(self.relate, NearestDescriptors)
+            and is_plain(self.score, NeighbourVote)
+        )
 
     def pair_size(self, query: Tensor) -> int:
-        return max(super().pair_size(query), query.shape[-2:].numel() ** 2)
+        positions = query.shape[-2:].numel()
+        if getattr(self.relate, "backend", None) == "reference":  # which writes every cosine
+            return 2 * positions * (positions + NEIGHBOURS)  # and sorts them, with int64 indices
+        return 2 * positions * NEIGHBOURS
 
 
 class NearestDescriptors(nn.Module):
     """DN4: each query position's 3 best cosines among a map's positions. -> [P, C, hw, 3]"""
 
+    backend: Backend = "auto"
+
     def forward(self, prototypes: Tensor, query: Tensor) -> Tensor:
-        a = F.normalize(descriptors(prototypes), dim=-1)
-        b = F.normalize(descriptors(query), dim=-1)
-        cosines = (b @ a.flatten(0, 1).T).unflatten(-1, a.shape[:2])  # [P, hw, C, hw]
-        return at_least_float32(cosines.topk(NEIGHBOURS).values.transpose(1, 2))
+        return self.search(query, prototypes[:, None], None, len(prototypes))
+
+    def search(self, query: Tensor, support: Tensor, labels: Tensor | None, ways: int) -> Tensor:
+        """As `forward`, among the positions of all a class's shots."""
+        return nearest(
+            F.normalize(descriptors(query), dim=-1),
+            F.normalize(descriptors(support), dim=-1),
+            k=NEIGHBOURS,
+            layout="tokens",
+            labels=labels,
+            ways=ways,
+            backend=self.backend,
+        ).values
 
 
 class NeighbourVote(nn.Module):
     """DN4: the sum, over a query's positions, of the k best cosines among a class's shots."""
 
-    def forward(self, nearest: Tensor, labels: Tensor | None, ways: int) -> Tensor:
-        k = nearest.shape[-1]
-        cosines = nearest.transpose(1, 2).flatten(2)  # [P, hw, S * k]
+    def forward(self, by_shot: Tensor, labels: Tensor | None, ways: int) -> Tensor:
+        k = by_shot.shape[-1]
+        cosines = by_shot.transpose(1, 2).flatten(2)  # [P, hw, S * k]
         if labels is None:
             return cosines.unflatten(2, (ways, -1)).topk(k).values.sum((1, 3))
         # Sorted by cosine and then, stably, by class, each class's k best come first in its run.
