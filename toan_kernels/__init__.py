@@ -4,6 +4,7 @@ The names in `__all__` are the public interface. `toan` also builds on those of 
 """
 
 from toan_kernels.nn import GPBP, TOMM
+from toan_kernels.ops import flops  # noqa: F401 (it registers the ops with the FLOP counter)
 from toan_kernels.ops.gpbp import gpbp
 from toan_kernels.ops.nearest import Nearest, nearest
 from toan_kernels.ops.tomm import tomm

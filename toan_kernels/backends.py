@@ -1,18 +1,18 @@
 """What a back end provides, and which one a device and a type get.
 
 `reference` and `torch` are plain PyTorch: a function for each op, which autograd differentiates.
-`cpu` and `triton` are *fast*: a package with `OPS`, a `Kernel` for each op that it supports, and
-`why_not(device, dtype)`. An op that a back end lacks runs on `torch`, or failing that `reference`.
+`cpu` and `triton` are *fast*: packages with `why_not(device, dtype)`, and with the functions
+`OP_forward` and `OP_backward` for each op that they have kernels for. Those only compute: they get
+a checked record of `inputs.py`, whose tensors are contiguous and not empty, and return new
+contiguous tensors. An op that a fast back end lacks runs on `torch`.
 """
 
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import torch
-from torch import Tensor
 
 from toan_kernels.private import constant, transformed
 
@@ -23,19 +23,6 @@ BACKENDS: tuple[str, ...] = get_args(Backend)
 PLAIN = ("torch", "reference")
 FAST = {"cuda": "triton", "cpu": "cpu"}  # what `auto` tries on each type of device
 FAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-class Kernel(NamedTuple):
-    """One op on a fast back end. It only computes: x, a record of `inputs.py`, has been checked,
-    and its tensors are contiguous and not empty. Results are new contiguous tensors."""
-
-    # x → the op's results: its output, and then whatever `backward` needs.
-    forward: Callable[[Any], Any]
-    # x, those results, the output's gradient → gradients by field. Only `tomm` keeps its output
-    # for this; in the other ops' results it is None.
-    backward: Callable[[Any, Any, Tensor], dict[str, Tensor]] | None = None
-    # Whether `torch` is known to be faster on x, so that `auto` should run that.
-    slower: Callable[[Any], bool] = lambda x: False
 
 
 @functools.cache
@@ -91,6 +78,4 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
 
 @constant
 def has_kernel(name: str, op: str) -> bool:
-    return name not in PLAIN and (
-        op in getattr(package(name), "OPS", ()) or hasattr(package(name), f"{op}_forward")
-    )
+    return name not in PLAIN and hasattr(package(name), f"{op}_forward")

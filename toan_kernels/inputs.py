@@ -2,11 +2,9 @@
 
 Tensors have channels last, and one device and type unless a comment says otherwise. B is a call's
 leading axes flattened, and n and m are the positions of a query and a support. A field's name is
-also that of its argument in the custom op, and the key of its gradient.
+also that of its argument in the custom op.
 """
 
-import functools
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -141,36 +139,6 @@ class MomentsGradient(NamedTuple):
     mean: Tensor
     slope: Tensor
     offset: Tensor
-
-
-def fields_of(kind: Any) -> dict[str, Any]:
-    """The names and types of a record's fields, with those of the records in it."""
-    fields: dict[str, Any] = {}
-    for name, inner in kind.__annotations__.items():
-        fields.update(fields_of(inner) if hasattr(inner, "_fields") else {name: inner})
-    return fields
-
-
-def flatten(x: Any) -> dict[str, Any]:
-    """The values of `fields_of`."""
-    values = {}
-    for name, value in zip(x._fields, x, strict=True):
-        if isinstance(value, tuple):
-            values.update(flatten(value))
-        else:
-            values[name] = value
-    return values
-
-
-def build(kind: Any, values: Mapping[str, Any]) -> Any:
-    """The inverse of `flatten`."""
-    return kind._make([build(t, values) if t else values[name] for name, t in _nested(kind)])
-
-
-@functools.cache
-def _nested(kind: Any) -> list[tuple[str, Any]]:
-    """Each field, with its type if it is a record."""
-    return [(n, t if hasattr(t, "_fields") else None) for n, t in kind.__annotations__.items()]
 
 
 def first_tensor(x: Any) -> Tensor:

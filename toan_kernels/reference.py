@@ -149,9 +149,6 @@ def conv(x: Conv) -> Tensor:
     return activate(Activation(convolve(x.maps, x.weight, x.bias, x.padding), x.slope, x.pool))
 
 
-conv_activate = stem = conv  # the kernels' special cases of it
-
-
 def activate(x: Activation) -> Tensor:
     maps = x.maps
     if x.pool:  # first, as it commutes with the activation

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from toan_kernels.inputs import Activation, Normalisation
-from toan_kernels.ops import conv_block as ops
+from toan_kernels.ops import activation
 
 from ..kernels.accuracy import assert_within_bounds, differentiate
 
@@ -14,7 +14,7 @@ def test_batch_norm_in_each_type(target, channels, pool):
     def normalise(backend, maps, weight, bias):
         if backend == "cpu":
             x = Normalisation(Activation(maps, 0.2, pool), weight.float(), bias.float(), 1e-5)
-            return ops.NORMALISE(x, backend)[0]
+            return activation.normalise(x, backend)[0]
         out = F.batch_norm(maps.movedim(-1, 1), None, None, weight, bias, training=True)
         return F.leaky_relu(F.max_pool2d(out, 2) if pool else out, 0.2).movedim(1, -1)
 

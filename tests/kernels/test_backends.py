@@ -12,11 +12,11 @@ import torch
 
 import toan_kernels as tk
 from toan_kernels.backends import package
-from toan_kernels.ops.op import Op
 from toan_kernels.torch import chunks
 
 from .accuracy import Target, assert_same_bits, check, differentiate
 from .cases import PATHS, Case
+from .conftest import SIMD, TRITON
 from .test_autograd import CustomCalls
 
 CASE = Case("tomm")
@@ -37,13 +37,15 @@ def python(*arguments, **environment):
 @pytest.fixture
 def launches(monkeypatch):
     """The fast back end of each kernel that runs."""
-    names, launch = [], Op._launch
+    names = []
 
-    def spy(op, choice, *args, **kwargs):
-        names.append(choice)
-        return launch(op, choice, *args, **kwargs)
+    def spy_on(name, function):
+        kernel = getattr(package(name), function)
+        monkeypatch.setattr(package(name), function, lambda x: names.append(name) or kernel(x))
 
-    monkeypatch.setattr(Op, "_launch", spy)
+    for target in SIMD[:1] + TRITON[:1]:
+        for op in {case.op for case in PATHS.values()}:
+            spy_on(target.backend, f"{op}_forward")
     return names
 
 
@@ -65,8 +67,8 @@ def test_auto_takes_torch_quietly_where_no_fast_path_exists(where, launches):
 
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
 def test_auto_leaves_a_kernel_that_declares_itself_slower(monkeypatch, launches, traced):
-    kernel, tensors = package("cpu").OPS["tomm"], Target("cpu").place(CASE.tensors())
-    monkeypatch.setitem(package("cpu").OPS, "tomm", kernel._replace(slower=lambda x: True))
+    tensors = Target("cpu").place(CASE.tensors())
+    monkeypatch.setattr(package("cpu"), "torch_is_faster", lambda *_: True)
     with CustomCalls() if traced else nullcontext():
         got = differentiate(CASE, "auto", tensors)
         CASE("cpu", **tensors)
@@ -139,7 +141,7 @@ def test_without_the_extension_auto_warns_once_and_cpu_raises():
 
 def test_import_loads_nothing_beyond_pytorch():
     code = """
-import sys, numpy, torch
+import sys, numpy, torch, torch.utils.flop_counter
 before = set(sys.modules)
 import toan_kernels
 print(*{name.split(".")[0] for name in sys.modules.keys() - before})
@@ -147,6 +149,7 @@ print(*{name.split(".")[0] for name in sys.modules.keys() - before})
     loaded = set(python("-c", code).split())
     assert "toan_kernels" in loaded
     assert not loaded & {"toan", "PIL", "safetensors", "scipy", "matplotlib", "tqdm", "triton"}
+    assert "sympy" not in loaded, "it comes with Dynamo, which takes seconds to import"
 
 
 def test_self_check_lists_cpu_and_says_why_triton_is_missing():

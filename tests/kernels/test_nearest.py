@@ -101,7 +101,7 @@ def test_copies_of_a_key_are_found_in_order(target, metric):
     key.view(-1, 24)[copies] = best = 3 * torch.randn(24)
     found = nearest(target, best + 0.1 * torch.randn(2, 5, 24), key, k=5, metric=metric)
     # A library's matrix product may round a key's score by its place, and then there is no tie.
-    if target.backend == "torch" and metric == "dot":
+    if (target.backend == "torch" or target.interpreted) and metric == "dot":
         assert (found.indices.diff()[found.values.diff() == 0] > 0).all()
         assert set(found.indices.flatten().tolist()) <= set(copies)
     else:

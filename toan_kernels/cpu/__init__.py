@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 
-from toan_kernels.backends import Kernel
 from toan_kernels.cpu import gpbp, layout, winograd
 from toan_kernels.cpu.conv_block import (
     activate_forward,
@@ -22,7 +21,6 @@ from toan_kernels.cpu.tomm import tomm_backward, tomm_forward
 from toan_kernels.cpu.tomm_distance import tomm_distance_backward, tomm_distance_forward
 from toan_kernels.cpu.tomm_gpbp import tomm_gpbp_forward
 from toan_kernels.cpu.winograd import conv_backward, conv_forward
-from toan_kernels.inputs import AlignedRelation, Conv, Relation
 
 __all__ = [
     "activate_forward",
@@ -63,51 +61,3 @@ def torch_is_faster(op: str, x: Any, differentiated: bool) -> bool:
     if op == "conv":
         return winograd.torch_is_faster(x.maps)
     return False
-
-
-def _named(names: str, gradients: Any) -> Any:
-    return {n: g for n, g in zip(names.split(), gradients, strict=True) if g is not None}
-
-
-def _conv_slower(x: Conv) -> bool:
-    return torch_is_faster("conv", x, False)
-
-
-def _gpbp_slower(x: Relation | AlignedRelation) -> bool:
-    return torch_is_faster("gpbp", x, False)
-
-
-OPS = {
-    "tomm": Kernel(
-        tomm_forward, lambda x, r, g: _named("query key value", tomm_backward(x, *r, g))
-    ),
-    "tomm_distance": Kernel(
-        tomm_distance_forward,
-        lambda x, r, g: _named(
-            "query key value target weights", tomm_distance_backward(x, r[1], g)
-        ),
-    ),
-    "gpbp": Kernel(
-        gpbp_forward,
-        lambda x, r, g: _named(
-            "prototypes features u v u_bias v_bias conv_weight conv_bias", gpbp_backward(x, g)
-        ),
-        slower=_gpbp_slower,
-    ),
-    "tomm_gpbp": Kernel(tomm_gpbp_forward, slower=_gpbp_slower),
-    "conv": Kernel(
-        conv_forward,
-        lambda x, r, g: _named("maps weight bias", conv_backward(x, g)),
-        slower=_conv_slower,
-    ),
-    "conv_activate": Kernel(conv_forward, slower=_conv_slower),
-    "stem": Kernel(stem_forward, lambda x, r, g: _named("weight bias", stem_backward(x, g))),
-    "stem_moments": Kernel(stem_moments_forward),
-    "activate": Kernel(activate_forward),
-    "normalise": Kernel(
-        normalise_forward,
-        lambda x, r, g: _named("maps weight bias", normalise_backward(x, r[1], r[2], g)),
-    ),
-    "moments": Kernel(moments_forward),
-    "moments_gradient": Kernel(moments_backward),
-}

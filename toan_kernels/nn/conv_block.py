@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan_kernels.backends import Backend, choose, has_kernel
-from toan_kernels.inputs import Activation, Conv, Images, Normalisation, needs_gradient
+from toan_kernels.inputs import Activation, Conv, Normalisation, needs_gradient
 from toan_kernels.nn.batch_norm import conv_norm, fold, fold_running, track
 from toan_kernels.nn.plain import foldable
-from toan_kernels.ops import conv_block as ops
+from toan_kernels.ops import activation, conv, stem
 from toan_kernels.ops.checks import autocast
 
 
@@ -48,18 +48,18 @@ class ConvBlock(nn.Module):
                 f"maps must have shape [N, {self.conv.in_channels}, h, w] with h and w at least "
                 f"{smallest}, got {list(maps.shape)}"
             )
-        if not (fusible and _has_kernel(ops.CONV.name, maps, self.backend)):
+        if not (fusible and _has_kernel("conv", maps, self.backend)):
             return _activate(conv_norm(self.conv, self.norm, maps), self.slope, self.pool)
         maps = autocast(maps).movedim(1, -1)
         if self.pool and maps.shape[-1] == 3 and not needs_gradient(maps):
             return self._stem(maps).movedim(-1, 1)
         weight, bias = self.conv_parameters()
         bias = torch.zeros_like(self.norm.bias) if bias is None else bias
-        operands = maps.contiguous(), weight, bias.float(), self.padding
+        x = Conv(maps.contiguous(), weight, bias.float(), self.padding)
         if self.norm.training or needs_gradient(maps, weight, bias):
-            return self.finish(ops.CONV(Conv(*operands), self.backend)[0].movedim(-1, 1))
-        whole = Conv(*operands, self.slope, self.pool)
-        return ops.CONV_ACTIVATE(whole, self.backend)[0].movedim(-1, 1)
+            return self.finish(conv.conv(x, self.backend).movedim(-1, 1))
+        whole = Conv(x.maps, x.weight, x.bias, x.padding, self.slope, self.pool)
+        return conv.conv(whole, self.backend).movedim(-1, 1)
 
     def conv_parameters(self) -> tuple[Tensor, Tensor | None]:
         """A fusible block's conv weight and bias; in eval mode, with the batch norm folded in."""
@@ -74,14 +74,14 @@ class ConvBlock(nn.Module):
         if needs_gradient(maps):
             return _activate(maps, self.slope, self.pool)
         x = Activation(maps.movedim(1, -1), self.slope, self.pool)
-        return ops.ACTIVATE(x, self.backend)[0].movedim(-1, 1)
+        return activation.activate(x, self.backend).movedim(-1, 1)
 
     def _stem(self, images: Tensor) -> Tensor:
         """With batch norm folded in, in training too, the conv's output is never written."""
         images = (F.pad(images, (0, 0, 1, 1, 1, 1)) if self.padding else images).contiguous()
         weight, bias = self.conv_parameters()
         if self.norm.training:
-            input_mean, covariance = ops.STEM_MOMENTS(Images(images.detach()), self.backend)
+            input_mean, covariance = stem.stem_moments(images.detach(), self.backend)
             taps = weight.double().movedim(1, -1).flatten(1)
             mean = taps @ input_mean + (0 if bias is None else bias)
             variance = (taps @ covariance * taps).sum(1).clamp_min(0)
@@ -89,31 +89,31 @@ class ConvBlock(nn.Module):
             track(self.norm, mean, variance, count)
             weight, bias = fold(weight, bias, self.norm, mean, variance)
         assert bias is not None
-        return ops.STEM(Conv(images, weight, bias.float(), 0, self.slope, True), self.backend)[0]
+        return stem.stem(images, weight, bias.float(), self.slope, self.backend)
 
 
 def conv3x3(
     maps: Tensor, weight: Tensor, bias: Tensor | None, padding: int, backend: Backend
 ) -> Tensor:
     """The block's conv alone, on maps [N, c, h, w]."""
-    if not _has_kernel(ops.CONV.name, maps, backend):
+    if not _has_kernel("conv", maps, backend):
         return F.conv2d(maps, weight, bias, padding=padding)
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     maps = autocast(maps).movedim(1, -1).contiguous()
-    return ops.CONV(Conv(maps, weight, bias.float(), padding), backend)[0].movedim(-1, 1)
+    return conv.conv(Conv(maps, weight, bias.float(), padding), backend).movedim(-1, 1)
 
 
 def normalise(
     maps: Tensor, norm: nn.BatchNorm2d, slope: float, pool: bool, backend: Backend
 ) -> Tensor:
     """A plain batch norm with this batch's statistics, the activation and the optional pool."""
-    if not _has_kernel(ops.NORMALISE.name, maps, backend):
+    if not _has_kernel("normalise", maps, backend):
         return _activate(norm(maps), slope, pool)
     maps = maps.movedim(1, -1).contiguous()
     x = Normalisation(
         Activation(maps, slope, pool), norm.weight.float(), norm.bias.float(), norm.eps
     )
-    out, mean, variance = ops.NORMALISE(x, backend)
+    out, mean, variance = activation.normalise(x, backend)
     track(norm, mean, variance, maps.numel() // maps.shape[-1])
     return out.movedim(-1, 1)
 

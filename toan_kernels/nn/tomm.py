@@ -10,8 +10,9 @@ from toan_kernels.backends import Backend
 from toan_kernels.nn.batch_norm import fold_running
 from toan_kernels.nn.conv_block import normalise
 from toan_kernels.nn.plain import foldable, is_plain
+from toan_kernels.ops.attention import Softmax, dropout_rate
 from toan_kernels.ops.checks import expect_channels
-from toan_kernels.ops.tomm import Softmax, dropout_rate, tomm
+from toan_kernels.ops.tomm import tomm
 
 SLOPE = 0.2  # of d's LeakyReLU; the paper gives none, and this is DN4's
 

@@ -11,12 +11,11 @@ Layout = Literal["maps", "tokens"]
 
 def autocast(tensor: Tensor) -> Tensor:
     """The tensor as autocast would hand it to a matrix product."""
+    # `tensor.device.type` alone would take a microsecond, for every tensor of every call.
     device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        return (
-            tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype(device))
-        )
-    return tensor
+    if device == "meta" or not torch.is_autocast_enabled(device) or tensor.dtype == torch.float64:
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(device))
 
 
 def expect_tensor(name: str, tensor: Tensor, like: Tensor | None = None) -> None:
@@ -55,7 +54,7 @@ def operand(name: str, tensor: Tensor, like: Tensor | None = None) -> Tensor:
     return tensor
 
 
-def widened(tensor: Tensor, like: Tensor) -> Tensor:
+def in_type_of_sums(tensor: Tensor, like: Tensor) -> Tensor:
     """The tensor in the precision that sums over `like` have."""
     return tensor.to(torch.promote_types(like.dtype, torch.float32))
 

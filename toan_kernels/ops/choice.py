@@ -8,7 +8,7 @@ from toan_kernels.ops.eager import is_watched
 
 
 def backend_for(op: str, x: Any, backend: str, differentiated: bool) -> str:
-    """ "reference", "torch", "cpu" or "triton", for the back end that the caller asked for.
+    """The back end that runs this call, where the caller asked for `backend`.
 
     While a graph is traced the answer may stay "auto". The graph records that, and the custom op
     calls `settle` when it runs, on real tensors and on the machine that it runs on.

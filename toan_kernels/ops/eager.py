@@ -30,10 +30,7 @@ def is_watched(*args: Any) -> bool:
         return True
     if private.in_dispatch_mode() or private.transformed():
         return True
-    for arg in args:
-        if isinstance(arg, Tensor) and not _is_ordinary(arg):
-            return True
-    return False
+    return not all(_is_ordinary(arg) for arg in args if isinstance(arg, Tensor))
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

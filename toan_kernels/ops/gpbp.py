@@ -1,31 +1,18 @@
 """GPBP (Eq. 7–11), with or without the conv after it."""
 
-import math
-from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from toan_kernels.backends import Backend
-from toan_kernels.inputs import Bilinear, Relation
-from toan_kernels.ops import checks
-from toan_kernels.ops.checks import expect_shape, floats, operand, widened
-from toan_kernels.ops.layout import channels_last
-from toan_kernels.ops.op import Op
-
-
-def empty_relation(x: Bilinear, ways: int) -> Tensor:
-    batch, queries, height, width, _ = x.features.shape
-    lost, weight = (0, x.u) if x.conv_weight is None else (2 - 2 * x.padding, x.conv_weight)
-    return x.features.new_empty(batch, queries, ways, height - lost, width - lost, weight.shape[0])
-
-
-OP = Op(
-    "gpbp",
-    Relation,
-    lambda x: empty_relation(x.bilinear, x.prototypes.shape[2]),
-    gradients=("prototypes", "features", "u", "v", "u_bias", "v_bias", "conv_weight", "conv_bias"),
-)
+import toan_kernels.torch as torch_backend
+from toan_kernels import reference
+from toan_kernels.backends import Backend, package
+from toan_kernels.inputs import Bilinear, Relation, contiguous, needs_gradient
+from toan_kernels.ops import checks, choice, derivatives
+from toan_kernels.ops.bilinear import as_maps, check_bilinear, empty_relation, flatten_maps
+from toan_kernels.ops.checks import expect_shape, operand
+from toan_kernels.ops.eager import call
 
 
 def gpbp(
@@ -60,78 +47,107 @@ def gpbp(
     prototypes = operand("prototypes", prototypes, query)
     shape = *query.shape[:-3], "C", *query.shape[-3:]
     expect_shape("prototypes", prototypes, "[…, P, C, c, h, w]", *shape)
-    x = bilinear(query, u, v, u_bias, v_bias, conv_weight, conv_bias, conv_padding, backend)
-    return as_maps(OP(Relation(_flattened(prototypes, 5, backend), x), backend)[0], query)
+    b = check_bilinear(query, u, v, u_bias, v_bias, conv_weight, conv_bias, conv_padding, backend)
+    return as_maps(run(Relation(flatten_maps(prototypes, 5, backend), b), backend), query)
 
 
-def bilinear(
+def run(x: Relation, backend: str) -> Tensor:
+    differentiated = needs_gradient(x.prototypes, *x.bilinear)
+    backend = choice.backend_for("gpbp", x, backend, differentiated)
+    if backend == "reference":
+        return reference.gpbp(x)
+    if backend == "torch":
+        return torch_backend.gpbp(x)
+    return call(gpbp_forward, x.prototypes, *x.bilinear, differentiated, backend)
+
+
+def _record(prototypes: Tensor, *fields: Any) -> Relation:
+    return Relation(prototypes, Bilinear(*fields))
+
+
+@torch.library.custom_op("toan::gpbp", mutates_args=())
+def gpbp_forward(
+    prototypes: Tensor,
     features: Tensor,
     u: Tensor,
     v: Tensor,
-    u_bias: Tensor | None,
-    v_bias: Tensor | None,
+    u_bias: Tensor,
+    v_bias: Tensor,
+    conv_weight: Tensor | None,
+    conv_bias: Tensor | None,
+    padding: int,
+    differentiated: bool,
+    backend: str,
+) -> Tensor:
+    tensors = contiguous(prototypes, features, u, v, u_bias, v_bias, conv_weight, conv_bias)
+    x = _record(*tensors, padding)
+    backend = choice.settle("gpbp", x, backend, differentiated)
+    if backend == "torch":
+        return torch_backend.gpbp(x).contiguous()
+    return package(backend).gpbp_forward(x)
+
+
+@gpbp_forward.register_fake
+def _(prototypes: Tensor, *args: Any) -> Tensor:
+    *fields, _, _ = args
+    return empty_relation(Bilinear(*fields), prototypes.shape[2])
+
+
+@torch.library.custom_op("toan::gpbp_backward", mutates_args=())
+def gpbp_backward(
+    grad: Tensor,
+    prototypes: Tensor,
+    features: Tensor,
+    u: Tensor,
+    v: Tensor,
+    u_bias: Tensor,
+    v_bias: Tensor,
     conv_weight: Tensor | None,
     conv_bias: Tensor | None,
     padding: int,
     backend: str,
-) -> Bilinear:
-    """Checks `gpbp`'s weights against the query's features, and lays them out for the back ends."""
-    u, v = _projection("u", u, features), _projection("v", v, features)
-    expect_shape("v", v, "[M, c/N] like u", *u.shape)
-    if not isinstance(padding, int | Integral | torch.SymInt) or padding not in (0, 1):
-        raise ValueError(f"conv_padding must be 0 or 1, got {padding!r}")
-    if conv_weight is None:
-        if conv_bias is not None or padding:
-            raise ValueError("conv_bias and conv_padding need a conv_weight")
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the eight tensors. An op can't return None, so an absent conv's are empty.
+
+    It makes Z again from the inputs, so its back end need not be the forward pass's.
+    """
+    tensors = contiguous(prototypes, features, u, v, u_bias, v_bias, conv_weight, conv_bias)
+    x = _record(*tensors, padding)
+    backend = choice.settle("gpbp", x, backend, True)
+    if backend == "torch":
+        *gradients, _ = derivatives.in_custom_op(_on_torch, (*tensors, padding), grad)
     else:
-        conv_weight = operand("conv_weight", conv_weight, features)
-        expect_shape("conv_weight", conv_weight, "[O, M, 3, 3]", "O", u.shape[0], 3, 3)
-        if conv_weight.shape[0] == 0:
-            raise ValueError("conv_weight needs an output channel, got none")
-        conv_bias = _bias("conv_bias", conv_bias, "[O]", conv_weight)
-        height, width = features.shape[-2:]
-        if min(height, width) + 2 * padding < 3:
-            raise ValueError(
-                f"a {height}×{width} map is smaller than the 3×3 conv: pass conv_padding=1"
-            )
-    u_bias, v_bias = _bias("u_bias", u_bias, "[M]", u), _bias("v_bias", v_bias, "[M]", v)
-    features = _flattened(features, 4, backend)
-    return Bilinear(features, u, v, u_bias, v_bias, conv_weight, conv_bias, int(padding))
+        gradients = package(backend).gpbp_backward(x, grad.contiguous())
+    return tuple(grad.new_empty(0) if g is None else g for g in gradients)  # type: ignore[return-value]
 
 
-def as_maps(out: Tensor, query: Tensor) -> Tensor:
-    """A back end's result, with the query's leading axes and its order of channels and rows."""
-    return out.contiguous().view(*query.shape[:-4], *out.shape[1:]).movedim(-1, -3)
+@gpbp_backward.register_fake
+def _(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    *tensors, _, _ = args
+    return tuple(grad.new_empty(0) if t is None else t.new_empty(t.shape) for t in tensors)
 
 
-def _flattened(maps: Tensor, axes: int, backend: str) -> Tensor:
-    """Moves the channels last, and flattens all but the last `axes` axes into one."""
-    maps = channels_last(maps, backend)
-    return maps.view(math.prod(maps.shape[:-axes]), *maps.shape[-axes:])
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.padding, _, ctx.backend = inputs
+    ctx.save_for_backward(*tensors)
 
 
-def _projection(name: str, weight: Tensor, features: Tensor) -> Tensor:
-    weight = operand(name, weight, features)
-    if weight.dim() < 2 or weight.shape[2:] not in ((), (1, 1)) or weight.numel() == 0:
-        raise ValueError(
-            f"{name} must have shape [M, c/N] or [M, c/N, 1, 1], got {list(weight.shape)}"
-        )
-    channels, (outputs, inputs) = features.shape[-3], weight.shape[:2]
-    if channels % inputs:
-        raise ValueError(
-            f"{name} reads {inputs} channels a group, which doesn't divide the maps' {channels}"
-        )
-    if outputs % (channels // inputs):
-        raise ValueError(
-            f"{name} has {outputs} rows, which {channels // inputs} groups can't share equally"
-        )
-    return weight.flatten(1)
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    tensors = ctx.saved_tensors
+    if torch.is_grad_enabled():  # create_graph=True
+        *gradients, _ = derivatives.of_formula(_on_reference, (*tensors, ctx.padding), grad)
+    else:
+        gradients = call(gpbp_backward, grad, *tensors, ctx.padding, ctx.backend)
+    gradients = [None if t is None else g for t, g in zip(tensors, gradients, strict=True)]
+    return *gradients, None, None, None
 
 
-def _bias(name: str, bias: Tensor | None, layout: str, weight: Tensor) -> Tensor:
-    """A bias may have any precision: the kernels add it in float32."""
-    if bias is None:
-        dtype = torch.promote_types(weight.dtype, torch.float32)
-        return weight.new_zeros(weight.shape[0], dtype=dtype)
-    expect_shape(name, floats(name, bias, weight), layout, weight.shape[0])
-    return widened(bias, weight)
+def _on_reference(*args: Any) -> Tensor:
+    return reference.gpbp(_record(*args))
+
+
+def _on_torch(*args: Any) -> Tensor:
+    return torch_backend.gpbp(_record(*args))
+
+
+gpbp_forward.register_autograd(_backward, setup_context=_setup_context)

@@ -1,12 +1,10 @@
 """From the supports' labels to their order by class."""
 
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
-from toan_kernels.ops.checks import expect_shape, expect_tensor
-from toan_kernels.ops.library import CustomOp, Values
+from toan_kernels.ops.checks import expect_shape, expect_tensor, positive_size
+from toan_kernels.ops.eager import call
 
 
 def count_ways(labels: Tensor, ways: int | None, supports: int) -> int:
@@ -17,25 +15,24 @@ def count_ways(labels: Tensor, ways: int | None, supports: int) -> int:
     expect_shape("labels", labels, "[S]", supports)
     if ways is None:
         ways = max(int(labels.max()) + 1, 1)
-    if not isinstance(ways, int | Integral | torch.SymInt) or ways < 1:
-        raise ValueError(f"ways must be a positive integer, got {ways!r}")
+    ways = positive_size("ways", ways)
     if ways > supports:
         raise ValueError(
             f"labels and ways imply {ways} classes for {supports} supports, so a class has no "
             "shots: labels must be 0..C−1, each at least once"
         )
-    return ways if isinstance(ways, int | torch.SymInt) else int(ways)
+    return ways
 
 
 def sort_by_class(labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
     """The order that sorts the supports by class, and each class's offset in it."""
     sorted_labels, order = labels.sort(stable=True)
-    return order, _OFFSETS.dispatch({"labels": sorted_labels, "ways": ways})[0]
+    return order, call(class_offsets, sorted_labels, ways)
 
 
-def _offsets(values: Values) -> list[Tensor]:
-    """The labels are checked wherever their values can be read, which is outside graph capture."""
-    labels, ways = values["labels"], values["ways"]
+@torch.library.custom_op("toan::class_offsets", mutates_args=())
+def class_offsets(labels: Tensor, ways: int) -> Tensor:
+    """An op, so that a compiled graph checks its labels too. Only graph capture can't read them."""
     classes = torch.arange(ways + 1, device=labels.device)
     offsets = torch.searchsorted(labels, classes, out_int32=True)
     if not (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -44,11 +41,9 @@ def _offsets(values: Values) -> list[Tensor]:
             raise ValueError(f"labels must lie in 0..{ways - 1}, got {min(stray)}")
         if absent := set(range(ways)) - present:
             raise ValueError(f"class {min(absent)} has no shots: labels must cover 0..{ways - 1}")
-    return [offsets]
+    return offsets
 
 
-def _empty(values: Values) -> list[Tensor]:
-    return [values["labels"].new_empty(values["ways"] + 1, dtype=torch.int32)]
-
-
-_OFFSETS = CustomOp("class_offsets", {"labels": Tensor, "ways": int}, 1, _offsets, _empty)
+@class_offsets.register_fake
+def _(labels: Tensor, ways: int) -> Tensor:
+    return labels.new_empty(ways + 1, dtype=torch.int32)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from toan_kernels.backends import choose, package
 from toan_kernels.inputs import needs_gradient
-from toan_kernels.ops.library import observed
+from toan_kernels.ops.eager import is_watched
 
 
 def channels_last(maps: Tensor, backend: str) -> Tensor:
@@ -13,7 +13,7 @@ def channels_last(maps: Tensor, backend: str) -> Tensor:
     moved = maps.movedim(-3, -1)
     if (
         not maps.is_cpu
-        or observed([maps])
+        or is_watched(maps)
         or choose(backend, maps.device, maps.dtype) != "cpu"
         or not package("cpu").layout.takes(maps)
     ):

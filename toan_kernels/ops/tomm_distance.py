@@ -1,22 +1,19 @@
 """TOMM, and the squared distance of its prototypes from a target."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from toan_kernels.backends import Backend
-from toan_kernels.inputs import Distance
-from toan_kernels.ops.checks import Layout, expect_shape, floats, operand, widened
-from toan_kernels.ops.op import Op
-from toan_kernels.ops.tomm import Softmax, attention, empty_statistics
-
-
-def _empty(x: Distance) -> tuple[Tensor, Tensor]:
-    out = x.target.new_empty(*x.target.shape[:2], x.attention.ways, dtype=torch.float32)
-    return out, empty_statistics(x.attention)
-
-
-GRADIENTS = "query", "key", "value", "target", "weights"
-OP = Op("tomm_distance", Distance, _empty, results=2, gradients=GRADIENTS)
+import toan_kernels.torch as torch_backend
+from toan_kernels import reference
+from toan_kernels.backends import Backend, package
+from toan_kernels.inputs import Attention, Distance, contiguous, needs_gradient
+from toan_kernels.ops import attention, choice, derivatives
+from toan_kernels.ops.attention import Softmax
+from toan_kernels.ops.checks import Layout, expect_shape, floats, in_type_of_sums, operand
+from toan_kernels.ops.eager import call
+from toan_kernels.ops.episode import lay_out
 
 
 def tomm_distance(
@@ -46,17 +43,16 @@ def tomm_distance(
     Returns:
         The distances […, P, C], in float32 for half types.
     """
-    x, axes = attention(
-        query, key, value, layout, labels, ways, softmax, scale, backend, key_mask, dropout_p
-    )
-    (_, queries, _, width), channels = x.query.shape, x.value.shape[-1]
+    episode, axes = lay_out(query, key, value, key_mask, layout, labels, ways, backend)
+    query = episode.query
+    (_, queries, _, width), channels = query.shape, episode.value.shape[-1]
     form = "[…, P, n, c]" if axes.tokens else "[…, P, c, h, w]"
     if target is not None:
-        target, item = operand("target", target, x.query), axes.item(channels, axes.positions)
-        expect_shape("target", target, form, *axes.lead, queries, *item)
-        target = axes.rows(target, queries)
+        target, image = operand("target", target, query), axes.image_shape(channels, axes.positions)
+        expect_shape("target", target, form, *axes.lead, queries, *image)
+        target = axes.flatten(target, queries, backend)
     elif width == channels:
-        target = x.query
+        target = query
     else:
         raise ValueError(
             f"target defaults to query, which has {width} channels where value has {channels}: "
@@ -64,7 +60,142 @@ def tomm_distance(
         )
     if weights is not None:
         shape = *axes.lead, queries, *axes.positions
-        weights = floats("weights", weights, x.query)
+        weights = floats("weights", weights, query)
         expect_shape("weights", weights, "like query without its channels", *shape)
-        weights = widened(weights, x.query).reshape(x.query.shape[:-1])
-    return OP(Distance(x, target, weights), backend)[0].view(*axes.lead, queries, x.ways)
+        weights = in_type_of_sums(weights, query).reshape(query.shape[:-1])
+    a = attention.with_options(episode, softmax, scale, dropout_p, backend)
+    return run(Distance(a, target, weights), backend).view(*axes.lead, queries, a.ways)
+
+
+def run(x: Distance, backend: str) -> Tensor:
+    a, target, weights = x
+    differentiated = needs_gradient(a.query, a.key, a.value, target, weights)
+    backend = choice.backend_for("tomm_distance", x, backend, differentiated)
+    if backend == "reference":
+        return reference.tomm_distance(x)
+    if backend == "torch":
+        return torch_backend.tomm_distance(x)
+    out, _, _ = call(tomm_distance_forward, target, weights, *a, differentiated, backend)
+    return out
+
+
+def _record(target: Tensor, weights: Tensor | None, *fields: Any) -> Distance:
+    """From the ops' arguments, which list a `Distance` with its `Attention` last."""
+    return Distance(Attention(*fields), target, weights)
+
+
+@torch.library.custom_op("toan::tomm_distance", mutates_args=())
+def tomm_distance_forward(
+    target: Tensor,
+    weights: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    key_mask: Tensor | None,
+    seed: Tensor | None,
+    shots: int,
+    joint: bool,
+    scale: float,
+    dropout_p: float,
+    keep: bool,
+    differentiated: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The distances, and for the backward pass the softmax's statistics and a receipt."""
+    tensors = contiguous(target, weights, query, key, value, offsets, key_mask, seed)
+    x = _record(*tensors, shots, joint, scale, dropout_p, keep)
+    ran = choice.settle("tomm_distance", x, backend, differentiated)
+    if ran == "torch":
+        out = torch_backend.tomm_distance(x).contiguous()
+        statistics = attention.empty_statistics(x.attention).zero_()
+    else:
+        out, statistics = package(ran).tomm_distance_forward(x)
+    return out, statistics, attention.receipt(backend, differentiated, ran)
+
+
+@tomm_distance_forward.register_fake
+def _(target: Tensor, weights: Tensor | None, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *fields, differentiated, backend = args
+    a = Attention(*fields)
+    out = target.new_empty(*target.shape[:2], a.ways, dtype=torch.float32)
+    return out, attention.empty_statistics(a), attention.receipt(backend, differentiated, backend)
+
+
+@torch.library.custom_op("toan::tomm_distance_backward", mutates_args=())
+def tomm_distance_backward(
+    grad: Tensor,
+    statistics: Tensor,
+    receipt: Tensor,
+    target: Tensor,
+    weights: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    key_mask: Tensor | None,
+    seed: Tensor | None,
+    shots: int,
+    joint: bool,
+    scale: float,
+    dropout_p: float,
+    keep: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of target, weights, query, key and value.
+
+    An op can't return None, so without weights their gradient is empty.
+    """
+    tensors = contiguous(target, weights, query, key, value, offsets, key_mask, seed)
+    args = *tensors, shots, joint, scale, dropout_p, keep
+    backend = attention.backend_of(receipt, backend, query)
+    if backend == "torch":
+        dtarget, dweights, dquery, dkey, dvalue, *_ = derivatives.in_custom_op(
+            _on_torch, args, grad
+        )
+    else:
+        dquery, dkey, dvalue, dtarget, dweights = package(backend).tomm_distance_backward(
+            _record(*args), statistics.contiguous(), grad.contiguous()
+        )
+    return dtarget, grad.new_empty(0) if dweights is None else dweights, dquery, dkey, dvalue
+
+
+@tomm_distance_backward.register_fake
+def _(grad: Tensor, statistics: Tensor, receipt: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    target, weights, query, key, value, *_ = args
+    weights = grad.new_empty(0) if weights is None else weights
+    return tuple(t.new_empty(t.shape) for t in (target, weights, query, key, value))
+
+
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    target, weights, *fields, _, ctx.backend = inputs
+    a, (_, statistics, receipt) = Attention(*fields), output
+    tensors = a.query, a.key, a.value, a.offsets, a.key_mask, a.seed
+    ctx.save_for_backward(statistics, receipt, target, weights, *tensors)
+    ctx.options = a.shots, a.joint, a.scale, a.dropout_p, a.keep
+    ctx.mark_non_differentiable(statistics)
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * 15
+    statistics, receipt, target, weights, *tensors = ctx.saved_tensors
+    args = target, weights, *tensors, *ctx.options
+    if torch.is_grad_enabled():  # create_graph=True
+        gradients = derivatives.of_formula(_on_reference, args, grad)
+    else:
+        gradients = call(tomm_distance_backward, grad, statistics, receipt, *args, ctx.backend)
+    dtarget, dweights, dquery, dkey, dvalue = gradients[:5]
+    return dtarget, None if weights is None else dweights, dquery, dkey, dvalue, *[None] * 10
+
+
+def _on_reference(*args: Any) -> Tensor:
+    return reference.tomm_distance(_record(*args))
+
+
+def _on_torch(*args: Any) -> Tensor:
+    return torch_backend.tomm_distance(_record(*args))
+
+
+tomm_distance_forward.register_autograd(_backward, setup_context=_setup_context)

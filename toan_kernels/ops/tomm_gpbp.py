@@ -1,14 +1,27 @@
 """TOMM and GPBP in one pass (Eq. 4)."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
 
-from toan_kernels.backends import Backend
-from toan_kernels.inputs import AlignedRelation, Relation, needs_gradient
-from toan_kernels.ops import gpbp, tomm
+import toan_kernels.torch as torch_backend
+from toan_kernels import reference
+from toan_kernels.backends import Backend, package
+from toan_kernels.inputs import (
+    AlignedRelation,
+    Attention,
+    Bilinear,
+    Relation,
+    contiguous,
+    needs_gradient,
+)
+from toan_kernels.ops import attention, choice, derivatives, gpbp, tomm
+from toan_kernels.ops.attention import Softmax
+from toan_kernels.ops.bilinear import as_maps, check_bilinear, empty_relation
 from toan_kernels.ops.checks import expect_shape, operand
-from toan_kernels.ops.op import Op
-
-OP = Op("tomm_gpbp", AlignedRelation, lambda x: gpbp.empty_relation(x.bilinear, x.attention.ways))
+from toan_kernels.ops.eager import call
+from toan_kernels.ops.episode import lay_out
 
 
 def tomm_gpbp(
@@ -26,7 +39,7 @@ def tomm_gpbp(
     conv_padding: int = 0,
     labels: Tensor | None = None,
     ways: int | None = None,
-    softmax: tomm.Softmax = "per_shot",
+    softmax: Softmax = "per_shot",
     scale: float | None = None,
     backend: Backend = "auto",
 ) -> Tensor:
@@ -34,15 +47,70 @@ def tomm_gpbp(
 
     `query_features` is […, P, c, h, w]; the other arguments are those of `tomm` and `gpbp`.
     """
-    attention, axes = tomm.attention(
-        query, key, value, "maps", labels, ways, softmax, scale, backend
-    )
-    features = operand("query_features", query_features, attention.query)
-    shape = *query.shape[:-3], attention.value.shape[-1], *axes.positions
+    episode, axes = lay_out(query, key, value, None, "maps", labels, ways, backend)
+    a = attention.with_options(episode, softmax, scale, 0.0, backend)
+    features = operand("query_features", query_features, a.query)
+    shape = *query.shape[:-3], a.value.shape[-1], *axes.positions
     expect_shape("query_features", features, "[…, P, c, h, w]", *shape)
-    weights = u, v, u_bias, v_bias, conv_weight, conv_bias
-    bilinear = gpbp.bilinear(features, *weights, conv_padding, backend)
-    if needs_gradient(*attention, *bilinear):  # the backward pass reads the prototypes
-        prototypes = tomm.OP(attention, backend)[0].unflatten(3, axes.positions)
-        return gpbp.as_maps(gpbp.OP(Relation(prototypes, bilinear), backend)[0], query)
-    return gpbp.as_maps(OP(AlignedRelation(attention, bilinear), backend)[0], query)
+    b = check_bilinear(
+        features, u, v, u_bias, v_bias, conv_weight, conv_bias, conv_padding, backend
+    )
+    if needs_gradient(*a, *b):  # the backward pass reads the prototypes
+        prototypes = tomm.run(a, backend).unflatten(3, axes.positions)
+        return as_maps(gpbp.run(Relation(prototypes, b), backend), query)
+    return as_maps(run(AlignedRelation(a, b), backend), query)
+
+
+def run(x: AlignedRelation, backend: str) -> Tensor:
+    backend = choice.backend_for("tomm_gpbp", x, backend, False)
+    if backend == "reference":
+        return reference.tomm_gpbp(x)
+    if backend == "torch":
+        return torch_backend.tomm_gpbp(x)
+    a = x.attention
+    attention_args = a.query, a.key, a.value, a.offsets, a.shots, a.joint, a.scale
+    return call(tomm_gpbp_forward, *attention_args, *x.bilinear, backend)
+
+
+def _record(*args: Any) -> AlignedRelation:
+    """From the op's arguments. The attention has no mask and no dropout."""
+    query, key, value, offsets, shots, joint, scale, *bilinear_fields, _ = args
+    a = Attention(query, key, value, offsets, None, None, shots, joint, scale, dropout_p=0.0)
+    return AlignedRelation(a, Bilinear(*bilinear_fields))
+
+
+@torch.library.custom_op("toan::tomm_gpbp", mutates_args=())
+def tomm_gpbp_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    shots: int,
+    joint: bool,
+    scale: float,
+    features: Tensor,
+    u: Tensor,
+    v: Tensor,
+    u_bias: Tensor,
+    v_bias: Tensor,
+    conv_weight: Tensor | None,
+    conv_bias: Tensor | None,
+    padding: int,
+    backend: str,
+) -> Tensor:
+    episode = contiguous(query, key, value, offsets)
+    bilinear = contiguous(features, u, v, u_bias, v_bias, conv_weight, conv_bias)
+    x = _record(*episode, shots, joint, scale, *bilinear, padding, backend)
+    backend = choice.settle("tomm_gpbp", x, backend, False)
+    if backend == "torch":
+        return torch_backend.tomm_gpbp(x).contiguous()
+    return package(backend).tomm_gpbp_forward(x)
+
+
+@tomm_gpbp_forward.register_fake
+def _(*args: Any) -> Tensor:
+    x = _record(*args)
+    return empty_relation(x.bilinear, x.attention.ways)
+
+
+derivatives.register_formula(tomm_gpbp_forward, lambda *args: reference.tomm_gpbp(_record(*args)))

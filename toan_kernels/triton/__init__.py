@@ -1,12 +1,9 @@
 """The Triton back end, for NVIDIA GPUs."""
 
 import functools
-from typing import Any
 
 import torch
 import triton
-
-from toan_kernels.backends import Kernel
 
 from .gpbp_bwd import gpbp_backward
 from .gpbp_fwd import gpbp_forward
@@ -54,27 +51,3 @@ def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype == torch.bfloat16:
         return "Triton's interpreter computes bfloat16 wrongly"
     return None
-
-
-def _named(names: str, gradients: Any) -> Any:
-    return {n: g for n, g in zip(names.split(), gradients, strict=True) if g is not None}
-
-
-OPS = {
-    "tomm": Kernel(
-        tomm_forward, lambda x, r, g: _named("query key value", tomm_backward(x, r[0], r[1], g))
-    ),
-    "tomm_distance": Kernel(
-        tomm_distance_forward,
-        lambda x, r, g: _named(
-            "query key value target weights", tomm_distance_backward(x, r[1], g)
-        ),
-    ),
-    "gpbp": Kernel(
-        gpbp_forward,
-        lambda x, r, g: _named(
-            "prototypes features u v u_bias v_bias conv_weight conv_bias", gpbp_backward(x, g)
-        ),
-    ),
-    "tomm_gpbp": Kernel(tomm_gpbp_forward),
-}
