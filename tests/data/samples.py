@@ -43,3 +43,25 @@ def class_folders(root, counts):
 def catalog_of(classes):
     """A catalog with no files, which is all that splitting needs."""
     return Catalog("birds", Path("birds"), dict.fromkeys(sorted(classes), ()))
+
+
+def icc_profile(gamma, primaries=None):
+    """A minimal ICC profile: RGB with these XYZ primaries, or else grey."""
+
+    def xyz(values):
+        return b"XYZ " + bytes(4) + struct.pack(">3i", *(round(v * 65536) for v in values))
+
+    white = xyz((0.9642, 1, 0.8249))
+    curve = b"curv" + bytes(4) + struct.pack(">IH2x", 1, round(gamma * 256))
+    tags = {b"wtpt": white} if primaries else {b"wtpt": white, b"kTRC": curve}
+    for channel, primary in zip((b"r", b"g", b"b"), primaries or (), strict=False):
+        tags |= {channel + b"XYZ": xyz(primary), channel + b"TRC": curve}
+    table, offset = struct.pack(">I", len(tags)), 132 + 12 * len(tags)
+    for name, content in tags.items():
+        table += struct.pack(">4sII", name, offset, len(content))
+        offset += len(content)
+    space = b"RGB " if primaries else b"GRAY"
+    header = struct.pack(
+        ">I4xI4s4s4s12x4s28x", offset, 0x02100000, b"mntr", space, b"XYZ ", b"acsp"
+    )
+    return (header + white[8:]).ljust(128, b"\0") + table + b"".join(tags.values())

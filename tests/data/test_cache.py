@@ -109,9 +109,9 @@ def test_a_replacement_with_the_same_size_and_date_is_noticed(root):
     load(root)
     old = path.stat()
     while path.stat().st_ctime_ns == old.st_ctime_ns:  # until the file system's clock ticks
-        save(noise(8), path, "BMP")
+        save(noise(99), path, "BMP")
         os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
-    assert_array_equal(load(root).images[0], EXPECTED[8])
+    assert_array_equal(load(root).images[0], squashed(noise(99), 8))
 
 
 def test_the_fingerprint_is_of_classes_and_pixels(root, tmp_path):
@@ -192,6 +192,34 @@ def test_a_full_disk_is_named(root, cache, monkeypatch):
     with pytest.raises(InputError, match="No space left on device; set TOAN_CACHE"):
         load(root)
     assert entries(cache) == []
+
+
+def test_a_file_that_another_process_replaces_is_made_again(root, cache, reads):
+    first = load(root)
+    entries(cache)[0].unlink()
+    assert_array_equal(load(root).images, first.images)
+    assert reads() == 18
+
+
+def test_a_centre_crop_shares_the_file_of_its_resize(root, cache):
+    catalog = open_dataset(root)
+    cropped = load_images(catalog, catalog.classes, 4, resize=8)
+    assert_array_equal(cropped.images, EXPECTED[:, 2:6, 2:6])
+    assert_array_equal(load(root).centre(4).images, cropped.images)
+    assert_array_equal(read_image(root / "crow/000.png", 4, resize=8), cropped.images[0])
+    assert (cropped.fingerprint, len(entries(cache))) == (load(root).fingerprint, 1)
+    with pytest.raises(InputError, match="resize must be at least the image size, 9; got 8"):
+        load_images(catalog, catalog.classes, 9, resize=8)
+
+
+def test_marks_find_a_class_under_any_name(root, tmp_path):
+    marks = load(root).marks()
+    other = shutil.copytree(root, tmp_path / "other")
+    (other / "wren").rename(other / "0")
+    (other / "0" / "000.png").unlink()
+    for seed, path in enumerate(sorted((other / "crow").iterdir())):
+        save(noise(100 + seed), path)
+    assert load(other).recognise(marks) == {"0": "wren", "tit": "tit"}
 
 
 def test_an_unknown_class_is_named(root):

@@ -86,12 +86,24 @@ def test_the_images_and_labels_of_an_episode(monkeypatch, resident):
         monkeypatch.setattr(episodes, "_upload", lambda source, device: torch.from_numpy(source))
     support, query, labels = sampler().episode(5)
     images = as_float(image_set().images)[sampler().indices(5)]
-    assert labels.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    rows = sampler().draw(5)[1]
+    for label in range(WAYS):
+        assert set(rows[labels == label].tolist()) == set(
+            sampler().indices(5)[label, SHOTS:].tolist()
+        )
     assert_close(support, images[:, :SHOTS], rtol=0, atol=0)
-    assert_close(query, images[:, SHOTS:].flatten(0, 1), rtol=0, atol=0)
+    assert_close(query, as_float(image_set().images)[rows], rtol=0, atol=0)
     assert query.is_contiguous(memory_format=torch.channels_last)
     batch = sampler().episode(torch.tensor([4, 5]))
     assert_close([part[1] for part in batch], [support, query, labels], rtol=0, atol=0)
+
+
+def test_a_querys_place_says_nothing_of_its_label():
+    _, rows, labels = sampler().draw(MANY)
+    for place in range(WAYS * QUERIES):
+        assert_uniform(labels[:, place, None], WAYS)
+    classes = sampler().classes_of(sampler().indices(MANY)[..., 0])
+    assert torch.equal(classes.gather(1, labels), CLASS_OF_ROW[rows])
 
 
 def test_sampling_on_a_device_needs_no_values_on_the_host():

@@ -4,9 +4,8 @@ import os
 import unicodedata
 
 import pytest
-from PIL import Image
 
-from tests.data.samples import class_folders, grey_tiff, noise, save
+from tests.data.samples import class_folders, noise, save
 from toan.data import list_classes, list_images, load_images, open_dataset, resolve_split
 from toan.errors import InputError
 
@@ -116,26 +115,25 @@ def test_both_spellings_of_a_name_are_one_class(tmp_path):
         assert names(tmp_path) == {"\xe9": ["000.png", "000.png", "001.png"]}
 
 
-def misread(root):
-    """All that release 0.1.0 read otherwise. Each image is one colour, which no resizing moves."""
-    for level, path in enumerate(["e\u0301/e\u0301.png", "e\u0301/f.png", "f/a.png"]):
-        save(Image.new("L", (2, 2), level), root / path)
-    (root / "e\u0301/see").symlink_to("../f")
-    (root / "f/dark.pgm").write_bytes(b"P5 2 2 65535 " + b"\0\xc8" * 4)
-    (root / "f/white.tif").write_bytes(grey_tiff(12, 1, b"\xff" * 3))
-    return ["e\u0301", "f"]
+@pytest.mark.parametrize(
+    "name", ["$RECYCLE.BIN", "#recycle", "@Recycle", "#snapshot", "System Volume Information"]
+)
+def test_a_recycle_bin_is_no_class_and_holds_no_images(root, name):
+    for folder in (root, root / "crow"):
+        save(noise(9), folder / name / "S-1-5" / "$R1.jpg")
+        (folder / name / "S-1-5" / "$I1.jpg").write_bytes(bytes(28))
+    assert names(root) == CLEAN
+    assert len(list_images(root)) == 3
 
 
-@pytest.mark.filterwarnings("ignore:left out")
-def test_a_run_of_the_first_release_gets_the_images_it_began_with(tmp_path):
-    recorded = "b746302f4173c3a8a5e59024bb758197bce3d7aef1b69dec198b0b4bc0d5f7b6"
-    classes, catalog = misread(tmp_path), open_dataset(tmp_path)
-    with pytest.warns(UserWarning, match=r"as toan 0\.1\.0 read them"):
-        images = load_images(catalog, classes, 2, recorded)
-    assert images.fingerprint == recorded
-    assert images.images[:, 0, 0, 0].tolist() == [0, 1, 2, 200, 16, 2, 200, 16]
-    assert load_images(catalog, classes, 2).images[:, 0, 0, 0].tolist() == [1, 0, 2, 1, 255]
-
-    save(noise(), tmp_path / "f/a.png")
-    changed = load_images(catalog, classes, 2, recorded)
-    assert changed.fingerprint == load_images(catalog, classes, 2).fingerprint != recorded
+@pytest.mark.parametrize(
+    "odd", ["blue\xa0tit", "blue\u202ftit", "\ufeffblue tit\u200b", "blue tit\xa0"]
+)
+def test_a_label_that_looks_the_same_is_the_same_class(tmp_path, odd):
+    for number in range(3):
+        save(noise(number), tmp_path / "images" / f"{number}.png")
+    rows = f"filename,label\n0.png,blue tit\n1.png,{odd}\n2.png,wren\n"
+    (tmp_path / "train.csv").write_text(rows, encoding="utf-8")
+    for data in (tmp_path, [(noise(0), "blue tit"), (noise(1), odd), (noise(2), "wren")]):
+        files = open_dataset(data).files
+        assert {name: len(files[name]) for name in files} == {"blue tit": 2, "wren": 1}

@@ -69,7 +69,7 @@ def test_cub(metadata, tmp_path):
     assert open_dataset(root / "images").files == open_dataset(root).files
 
 
-@pytest.mark.parametrize("name", ["cub_dn4", "cub_closerlook", "cub_frn"])
+@pytest.mark.parametrize("name", ["cub_dn4", "cub_closerlook", "cub_frn", "cub_bifrn"])
 def test_named_cub_splits_are_the_published_lists(shared, metadata, name):
     catalog = catalog_of((metadata / "cub" / "classes.txt").read_text().split()[1::2])
     split = resolve_split(catalog, name, seed=7)
@@ -91,6 +91,9 @@ def test_nabirds(metadata, tmp_path):
     catalog = open_dataset(birds(metadata / "nabirds", tmp_path / "nabirds"))
     check(catalog, "nabirds", 555, 48562)
     smallest = min(catalog.classes, key=lambda name: len(catalog.files[name]))
+    for seed, photo in enumerate(catalog.files[smallest], start=1):
+        photo.path.unlink()  # a link to the placeholder, which would count as a copy
+        save(noise(seed), photo.path)
     with pytest.raises(InputError) as error:
         EpisodeSampler(load_images(catalog, [smallest], 4), ways=1, shots=1, queries=15, seed=0)
     assert f"{smallest!r} has 13" in str(error.value)
@@ -134,5 +137,5 @@ def test_cars_with_devkit(metadata, tmp_path):
     catalog = open_dataset(tmp_path, crop=True)
     check(catalog, "cars", 196, 16185)
     assert dn4_sizes(catalog, metadata) == [(130, 10744), (17, 1408), (49, 4033)]
-    boxes = dict(catalog.files[catalog.ids["14"]])
+    boxes = {photo.path: photo.box for photo in catalog.files[catalog.ids["14"]]}
     assert boxes[tmp_path / "cars_train" / "00001.jpg"] == (38, 115, 569, 375)

@@ -145,6 +145,7 @@ def test_the_seed_matters_and_both_papers_get_the_same_test_classes():
         ("cub_dn4", (130, 20, 50), "012.Bird"),
         ("cub_closerlook", (100, 50, 50), "004.Bird"),
         ("cub_frn", (100, 50, 50), "003.Bird"),
+        ("cub_bifrn", (130, 20, 50), "003.Bird"),
     ],
 )
 def test_named_cub_splits_on_class_folders(name, counts, first_test):

@@ -130,7 +130,9 @@ def _stated_names(dataset: Any, used: Iterable[int]) -> dict[int, str]:
 
 def _feature_names(dataset: Any) -> dict[int, str]:
     features = getattr(dataset, "features", None)
-    for key in LABEL_KEYS if isinstance(features, Mapping) else ():
+    if not isinstance(features, Mapping):
+        return {}
+    for key in LABEL_KEYS:
         if names := getattr(features.get(key), "names", None):
             return dict(enumerate(map(str, names)))
     return {}

@@ -9,9 +9,10 @@ from PIL import ExifTags, Image, ImageCms
 PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}  # an ICC colour space's Pillow mode
 
 
-def squash_to_srgb(image: Image.Image, size: int, profile: bytes | None) -> Image.Image:
+def squash_to_srgb(
+    image: Image.Image, size: int, transform: ImageCms.ImageCmsTransform | None
+) -> Image.Image:
     """Resize, and convert to sRGB. The profile is applied to the small image, which is quicker."""
-    transform = _transform(profile) if isinstance(profile, bytes) and profile else None
     mode = transform.input_mode if transform else "RGB"
     if not (image.mode == mode == "CMYK"):
         image = to_rgb(image)
@@ -22,9 +23,14 @@ def squash_to_srgb(image: Image.Image, size: int, profile: bytes | None) -> Imag
     return transform.apply(image) if transform and image.mode == mode else image
 
 
+def transform_to_srgb(image: Image.Image) -> ImageCms.ImageCmsTransform | None:
+    """None without a profile, for sRGB itself, and for a damaged one, which viewers ignore too."""
+    profile = image.info.get("icc_profile")
+    return _transform(profile) if isinstance(profile, bytes) and profile else None
+
+
 @functools.lru_cache(maxsize=32)
 def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
-    """None for sRGB itself, and for a damaged profile, which viewers ignore too."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         mode = PROFILE_MODES[source.profile.xcolor_space.strip()]

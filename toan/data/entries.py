@@ -115,7 +115,9 @@ def label_of(row: Any, name: object) -> Any:
         label = row[1]
     else:
         kind = "path" if isinstance(row, str | os.PathLike) else type(row).__name__
-        raise InputError(f"{name} is a {kind}; expected (image, label), so it needs labels")
+        raise InputError(
+            f"{name} is a {kind}; expected (image, label), or labels beside the images"
+        )
     if getattr(label, "shape", None) == (1,):  # as in MedMNIST
         label = label[0]
     return plain_label(label)

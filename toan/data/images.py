@@ -243,24 +243,24 @@ def _decode(image: Image.Image, size: int, box: Box | None, draft: bool = False)
         image.draft(None, (max(DRAFT_SIDE, size),) * 2)
     _load(image)  # before the orientation is read: the TIFF decoder applies it and drops the tag
     turn, levels = UPRIGHT.get(_orientation(image)), colour.stated_levels(image)
-    profile = image.info.get("icc_profile")
+    transform = colour.transform_to_srgb(image)
     if box is not None:
         image = _crop(image, box)
     if turn is not None:
         image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         image = colour.to_8_bit(image, *levels)
-    return np.array(colour.squash_to_srgb(image, size, profile))
+    return np.array(colour.squash_to_srgb(image, size, transform))
 
 
 def _decode_unclosed_jpeg(path: Path, size: int, box: Box | None) -> Pixels | None:
     """The pixels of a JPEG that lacks only its end marker. None if the picture is cut short."""
-    digests = set()
+    checksums = set()  # of the full-size pictures, where no resizing can hide a difference
     for content in jpeg.with_two_endings(path.read_bytes()):
         with Image.open(io.BytesIO(content), formats=["JPEG"]) as image:
             pixels = _decode(image, size, box, draft=box is None)
-            digests.add(zlib.crc32(image.tobytes()))
-    return pixels if len(digests) == 1 else None
+            checksums.add(zlib.crc32(image.tobytes()))
+    return pixels if len(checksums) == 1 else None
 
 
 def _load(image: Any) -> None:

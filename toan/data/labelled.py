@@ -1,6 +1,7 @@
 """Which image has which label. Folders, Datasets, dicts and lists all come through here."""
 
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from toan.data.catalog import Catalog
 from toan.data.datasets import list_dataset
 from toan.data.entries import Entry, InMemory, Item, LabelledImage, Photo, label_of, plain_label
+from toan.data.folders import visible
+from toan.data.images import SUFFIXES
 from toan.data.layouts import open_folder, refuse_crop
 from toan.data.names import ByName, canonical, name_some
 from toan.data.sources import each_image, is_dataset
@@ -36,6 +39,7 @@ def labelled_images(
         images = list(map(LabelledImage, entries, labels))
     elif isinstance(data, str | os.PathLike):
         images = _of_groups(open_folder(user_path(data)).files, name)
+        _warn_of_loose_images(user_path(data), images)
     elif isinstance(data, Mapping):
         groups = {label: _class_entries(label, group, name) for label, group in data.items()}
         images = _of_groups(groups, name)
@@ -117,6 +121,13 @@ def _of_groups(groups: Mapping[Any, Iterable[Entry]], name: str) -> list[Labelle
         for label, group in groups.items()
         for entry in group
     ]
+
+
+def _warn_of_loose_images(folder: Path, images: list[LabelledImage]) -> None:
+    used = {image.image.path for image in images}
+    paths = [folder / entry.name for entry in visible(folder) if entry.is_file()]
+    if loose := [p.name for p in paths if p.suffix.lower() in SUFFIXES and p not in used]:
+        warnings.warn(f"left out {name_some(loose)} of {folder}: in no class folder", stacklevel=3)
 
 
 def _check_has_rows(data: Any, name: str) -> None:

@@ -9,7 +9,8 @@ from pathlib import Path
 from PIL import Image
 
 from toan.data.catalog import Catalog
-from toan.data.entries import Entry, Item
+from toan.data.colour import transform_to_srgb
+from toan.data.entries import Entry
 from toan.data.folders import BINS
 from toan.data.image_set import ImageSet
 from toan.data.images import READER, open_image
@@ -61,14 +62,14 @@ def _changes(catalog: Catalog, images: ImageSet) -> Iterator[str]:
 
 def _changed_kind(entry: Entry) -> str | None:
     source = entry.source()
-    if isinstance(source, Path) and not isinstance(entry, Item):
+    if isinstance(source, Path):
         with open_image(source) as image:
             return _changed_image(image)
     return _changed_image(source) if isinstance(source, Image.Image) else None
 
 
 def _changed_image(image: Image.Image) -> str | None:
-    if image.info.get("icc_profile"):
+    if transform_to_srgb(image):
         return "has a colour profile"
     if image.format == "TIFF" or image.mode.startswith(("I", "F")):
         return "is a TIFF, or deep grey"
