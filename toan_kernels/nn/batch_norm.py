@@ -5,15 +5,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan_kernels.backends import Backend
-from toan_kernels.inputs import wide
+from toan_kernels.inputs import at_least_float32, full_precision
 from toan_kernels.nn.plain import is_plain
 from toan_kernels.ops.moments import group_moments
+
+
+def call_norm(norm: nn.Module, maps: Tensor) -> Tensor:
+    """`norm(maps)`. Before PyTorch 2.14, MPS gets its gradients wrong on channels-last maps."""
+    return norm(maps.contiguous() if maps.is_mps else maps)
 
 
 def conv_norm(conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor) -> Tensor:
     """`norm(conv(maps))`, as one conv where plain layers in eval mode allow."""
     if norm.training or not (is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d)):
-        return norm(conv(maps))
+        return call_norm(norm, conv(maps))
     return F.conv2d(maps, *fold_running(conv, norm), padding=conv.padding, groups=conv.groups)
 
 
@@ -39,7 +44,7 @@ def fold(
     weight: Tensor, bias: Tensor | None, norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of one conv that equals this conv, then `norm` with these statistics."""
-    gain = norm.weight * torch.rsqrt(wide(variance) + norm.eps)
+    gain = norm.weight * torch.rsqrt(at_least_float32(variance) + norm.eps)
     shift = -mean if bias is None else bias - mean
     return (weight * gain[:, None, None, None]).to(weight.dtype), norm.bias + gain * shift
 
@@ -59,11 +64,12 @@ def fold_batch(
     """
     groups, width = conv.groups, conv.weight.shape[1]
     maps = maps.movedim(-3, -1)
-    with torch.autocast(maps.device.type, enabled=False):
+    with full_precision(maps):
         rows, input_mean, covariance = group_moments(maps.flatten(0, -2), width, backend)
         blocks = covariance.view(groups, width, groups, width).diagonal(0, 0, 2).movedim(-1, 0)
         weight = conv.weight.to(blocks.dtype).reshape(groups, -1, width)
         mean = (weight * input_mean.view(groups, 1, width)).sum(-1).flatten()
         variance = (weight @ blocks * weight).sum(-1).flatten().clamp_min(0)
         track(norm, mean, variance, rows.shape[0])
-        return *fold(conv.weight, None, norm, mean, variance), rows.view(maps.shape).movedim(-1, -3)
+        weight, bias = fold(conv.weight, None, norm, mean, variance)
+    return weight, bias, rows.view(maps.shape).movedim(-1, -3)

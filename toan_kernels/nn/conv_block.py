@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from toan_kernels.backends import Backend, choose, has_kernel
 from toan_kernels.inputs import Activation, Conv, Normalisation, needs_gradient
-from toan_kernels.nn.batch_norm import conv_norm, fold, fold_running, track
+from toan_kernels.nn.batch_norm import call_norm, conv_norm, fold, fold_running, track
 from toan_kernels.nn.plain import foldable
 from toan_kernels.ops import activation, conv, stem
 from toan_kernels.ops.checks import autocast
@@ -38,7 +38,8 @@ class ConvBlock(nn.Module):
         return foldable(self.conv, self.norm, 3, self.padding) and self.conv.groups == 1
 
     def forward(self, maps: Tensor) -> Tensor:
-        fusible, smallest = self.fusible(), 3 - 2 * self.padding + self.pool
+        fusible = self.fusible()
+        smallest = (4 if self.pool else 3) - 2 * self.padding  # the side that leaves one position
         if fusible and (
             maps.dim() != 4
             or maps.shape[1] != self.conv.in_channels
@@ -108,7 +109,7 @@ def normalise(
 ) -> Tensor:
     """A plain batch norm with this batch's statistics, the activation and the optional pool."""
     if not _has_kernel("normalise", maps, backend):
-        return _activate(norm(maps), slope, pool)
+        return _activate(call_norm(norm, maps), slope, pool)
     maps = maps.movedim(1, -1).contiguous()
     x = Normalisation(
         Activation(maps, slope, pool), norm.weight.float(), norm.bias.float(), norm.eps

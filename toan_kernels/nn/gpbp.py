@@ -5,10 +5,11 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from toan_kernels.backends import Backend
-from toan_kernels.nn.batch_norm import fold_batch, fold_running
+from toan_kernels.nn.batch_norm import call_norm, fold_batch, fold_running
 from toan_kernels.nn.plain import foldable
 from toan_kernels.ops.checks import expect_channels, expect_shape
 from toan_kernels.ops.gpbp import gpbp
+from toan_kernels.private import has_forward_pre_hooks
 
 
 class GPBP(nn.Module):
@@ -53,7 +54,7 @@ class GPBP(nn.Module):
         for name in ("u", "v", "u_norm", "v_norm"):
             layer, kind = getattr(self, name), nn.BatchNorm2d if "norm" in name else nn.Conv2d
             # The older weight and spectral norms set the weight in a pre-hook.
-            stale = layer._forward_pre_hooks and not isinstance(layer.weight, nn.Parameter)
+            stale = has_forward_pre_hooks(layer) and not isinstance(layer.weight, nn.Parameter)
             if type_before_parametrizations(layer) is not kind or stale:
                 raise ValueError(
                     f"folded() needs {name} to be a plain nn.{kind.__name__}: call the module"
@@ -81,12 +82,11 @@ class GPBP(nn.Module):
         # Before any running statistic changes.
         shape = *query.shape[:-3], "C", *query.shape[-3:]
         expect_shape("prototypes", prototypes, "[…, P, C, c, h, w]", *shape)
-        if not GPBP.fusible(self):
-            left = F.relu(self.u_norm(self.u(prototypes.flatten(0, -4))))
-            right = F.relu(self.v_norm(self.v(query.flatten(0, -4))))
-            z = (left.unflatten(0, (len(right), prototypes.shape[-4])) * right[:, None]).flatten(
-                0, 1
-            )
+        if not GPBP.fusible(self):  # not a subclass's, which may answer for other layers
+            left = F.relu(call_norm(self.u_norm, self.u(prototypes.flatten(0, -4))))
+            right = F.relu(call_norm(self.v_norm, self.v(query.flatten(0, -4))))
+            left = left.unflatten(0, (right.shape[0], prototypes.shape[-4]))
+            z = (left * right[:, None]).flatten(0, 1)
             if conv_weight is not None:
                 z = F.conv2d(z, conv_weight, conv_bias, padding=conv_padding)
             return z.unflatten(0, prototypes.shape[:-3])

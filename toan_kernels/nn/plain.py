@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as every_module
+
+from toan_kernels.private import has_hooks
 
 
 def is_plain(module: object, *kinds: type) -> bool:
@@ -13,17 +14,7 @@ def is_plain(module: object, *kinds: type) -> bool:
     """
     if type(module) not in kinds or not isinstance(module, nn.Module):
         return False
-    if (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-        or "forward" in module.__dict__
-    ):
+    if has_hooks(module) or "forward" in module.__dict__:
         return False
     if isinstance(module, nn.Conv2d):
         simple = module.stride == module.dilation == (1, 1) and module.padding_mode == "zeros"
@@ -31,7 +22,8 @@ def is_plain(module: object, *kinds: type) -> bool:
     if isinstance(module, nn.BatchNorm2d):
         tensors = module.weight, module.bias, module.running_mean, module.running_var
         return module.track_running_stats and all(_is_dense(tensor) for tensor in tensors)
-    return type(module).fusible(module) if hasattr(type(module), "fusible") else True  # type: ignore[attr-defined]
+    fusible = getattr(type(module), "fusible", None)
+    return True if fusible is None else fusible(module)
 
 
 def foldable(conv: nn.Conv2d, norm: nn.BatchNorm2d, size: int, padding: int = 0) -> bool:

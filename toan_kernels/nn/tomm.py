@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan_kernels.backends import Backend
-from toan_kernels.nn.batch_norm import fold_running
+from toan_kernels.nn.batch_norm import call_norm, fold_running
 from toan_kernels.nn.conv_block import normalise
 from toan_kernels.nn.plain import foldable, is_plain
 from toan_kernels.ops.attention import Softmax, dropout_rate
 from toan_kernels.ops.checks import expect_channels
 from toan_kernels.ops.tomm import tomm
+from toan_kernels.private import BatchNorm
 
 SLOPE = 0.2  # of d's LeakyReLU; the paper gives none, and this is DN4's
 
@@ -30,7 +31,7 @@ class Embedding(nn.Module):
 
     def forward(self, maps: Tensor, backend: Backend = "auto") -> Tensor:
         if not self.fusible():
-            return F.leaky_relu(self.norm(self.conv(maps)), SLOPE)
+            return F.leaky_relu(call_norm(self.norm, self.conv(maps)), SLOPE)
         maps = maps.movedim(1, -1)
         if self.norm.training:
             maps = F.linear(maps, self.conv.weight.flatten(1), self.conv.bias).movedim(-1, 1)
@@ -83,31 +84,39 @@ class TOMM(nn.Module):
         """
         expect_channels("query", query, self.channels)
         expect_channels("support", support, self.channels)
-        d, sizes = self.d, [support.shape[-2:], query.shape[-2:]]
+        d = self.d
         if d is None:
             return query, support
         if self.d_query is not None:
             return self._call(self.d_query, query), self._call(d, support)
-        if not _has_batch_statistics(d) and (sizes[0] != sizes[1] or is_plain(d, Embedding)):
+        same_size = support.shape[-2:] == query.shape[-2:]
+        # Without batch statistics two calls equal one, and save a copy. But a changed d is called
+        # once where it can be, as its hooks expect.
+        if not _has_batch_statistics(d) and (is_plain(d, Embedding) or not same_size):
             return self._call(d, query), self._call(d, support)
+        if same_size:
+            return self._embed_as_maps(d, query, support)
+        return self._embed_as_runs(d, query, support)
 
-        # Maps of different sizes make one batch as runs of positions, which d treats alike.
-        size = sizes[0] if sizes[0] == sizes[1] else (1, math.gcd(*map(math.prod, sizes)))
-        parts = [maps.movedim(-3, -1) for maps in (support, query)]
-        counts = [math.prod(part.shape[:-1]) // math.prod(size) for part in parts]
-        batch = torch.cat(
-            [part.reshape(n, *size, self.channels) for part, n in zip(parts, counts, strict=True)]
-        )
-        embedded = self._call(d, batch.movedim(-1, 1)).split(counts)
-        if sizes[0] == sizes[1]:
-            return embedded[1].unflatten(0, query.shape[:-3]), embedded[0].unflatten(
-                0, support.shape[:-3]
-            )
-        key, query = (
-            runs.movedim(1, -1).reshape(*part.shape[:-1], runs.shape[1]).movedim(-1, -3)
-            for runs, part in zip(embedded, parts, strict=True)
-        )
-        return query, key
+    def _embed_as_maps(self, d: nn.Module, query: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
+        supports, queries = (maps.movedim(-3, -1).flatten(0, -4) for maps in (support, query))
+        embedded = self._call(d, torch.cat([supports, queries]).movedim(-1, 1))
+        keys, queries = embedded.split([supports.shape[0], queries.shape[0]])
+        return queries.unflatten(0, query.shape[:-3]), keys.unflatten(0, support.shape[:-3])
+
+    def _embed_as_runs(self, d: nn.Module, query: Tensor, support: Tensor) -> tuple[Tensor, Tensor]:
+        """Maps of two sizes make one batch as runs of positions, since d treats positions alike."""
+        length = math.gcd(math.prod(query.shape[-2:]), math.prod(support.shape[-2:]))
+
+        def cut(maps: Tensor) -> Tensor:
+            return maps.movedim(-3, -1).reshape(-1, 1, length, self.channels).movedim(-1, 1)
+
+        def join(runs: Tensor, like: Tensor) -> Tensor:
+            shape = *like.shape[:-3], *like.shape[-2:], runs.shape[1]
+            return runs.movedim(1, -1).reshape(shape).movedim(-1, -3)
+
+        queries, keys = self._embed_as_maps(d, cut(query), cut(support))
+        return join(queries, query), join(keys, support)
 
     def _call(self, d: nn.Module, maps: Tensor) -> Tensor:
         batch = maps.flatten(0, -4)
@@ -137,5 +146,5 @@ class TOMM(nn.Module):
 
 
 def _has_batch_statistics(d: nn.Module) -> bool:
-    norms = (m for m in d.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    norms = (m for m in d.modules() if isinstance(m, BatchNorm))
     return any(norm.training or norm.running_mean is None for norm in norms)
