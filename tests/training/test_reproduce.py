@@ -2,7 +2,9 @@
 
 import json
 import re
+import shutil
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -14,6 +16,7 @@ from toan.cli import reproduce
 from toan.data.published import DOGS
 from toan.models import create_model
 from toan.reproduce import experiment
+from toan.reproduce.results import Results, read_results
 from toan.reproduce.tables import read_tables
 
 TABLES = read_tables()
@@ -89,7 +92,7 @@ def test_a_table_is_printed_beside_the_published_figures(command, data, tmp_path
 def test_a_row_that_tables_share_is_trained_and_tested_once(command, data, tmp_path, monkeypatch):
     first = command("III", data, *SHORT, "--shots", 1, "--rows", "TOAN").ok()
     before = snapshot(tmp_path)
-    monkeypatch.delattr(experiment, "evaluate_run")
+    monkeypatch.delattr(experiment, "evaluate")
     second = command("VIII", data, *SHORT, "--shots", 1, "--rows", "ConvNet-64").ok()
     assert snapshot(tmp_path) == before
     assert first.out.splitlines()[3].split()[1:] == second.out.splitlines()[3].split()[1:]
@@ -137,3 +140,50 @@ def test_what_cannot_be_tested_is_refused_before_training(command, data, tmp_pat
     command("V", data, "--rows", "DN4").fails("no row 'dn4'", "RelationNet+GPBP")
     command("II", data).fails("invalid choice")
     assert not any(tmp_path.iterdir())
+
+
+def test_table_ix_has_the_published_sizes(shared):
+    text = (shared.parent / "papers" / "toan.txt").read_text()
+    lines = text[text.index("\nTABLE IX:") :].split("\n\n")[1].splitlines()[2:]
+    assert [f"{row.parameters:,}" for row in TABLES["IX"].rows] == [
+        line.split("\t")[3] for line in lines
+    ]
+
+
+def test_rows_fill_one_file_of_results_which_prints_without_data(command, data, tmp_path):
+    file = tmp_path / "ix.json"
+    fast = [*SHORT, "--recipe", "fast", "--pretrain", 1, "--train-shots", 1, "--results", file]
+    command("IX", data, *fast, "--rows", "TOAN M=1024").ok()
+    command("IX", data, *fast, "--rows", "DN4", "--shots", 5).ok()
+    configs = [json.loads(path.read_text()) for path in tmp_path.glob("runs/*/*/config.json")]
+    assert sorted(config["model"].get("bilinear_dim", 0) for config in configs) == [0, 1024]
+    assert {config["training"]["recipe"] for config in configs} == {"fast"}
+
+    out = command("IX", "--results", file).ok().out
+    cell = json.loads(file.read_text())["rows"]["DN4"]["5-shot"]
+    ours = f"{cell['accuracy']:.2f}±{cell['ci95']:.2f}"
+    assert out.splitlines()[6].split() == ["DN4", "-", "55.60", ours, "77.64", "112,832", "112,832"]
+    assert "-" not in out.splitlines()[13]
+    assert "ANOTHER RECIPE: ours is --recipe fast for 2 episodes, of which 1 pre-train" in out
+
+    shutil.rmtree(tmp_path / "runs")
+    assert ours in command("IX", data, *fast, "--rows", "DN4", "--shots", 5).ok().out
+    command("IX", data, *fast, "--seed", 1).fails("results with seed 0", "another --results")
+    command("X", "--results", file).fails("holds table IX")
+    assert not (tmp_path / "runs").exists()
+    file.write_text('{"table": "IX", "setting": {}}')
+    command("IX", "--results", file).fails("damaged")
+    command("IX").fails("give DATA")
+
+
+def test_results_that_are_saved_at_once_are_all_kept(data, tmp_path):
+    plan = experiment.Experiment(TABLES["IX"], data, None, tmp_path, experiment.Options())
+
+    def save(row):
+        results = Results("IX", plan.setting())
+        results.add(row.name, 1, {"accuracy": 50.0, "ci95": 1.0, "parameters": 1})
+        results.merge_into(tmp_path / "ix.json")
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(save, TABLES["IX"].rows))
+    assert len(read_results(tmp_path / "ix.json", "IX").rows) == 11

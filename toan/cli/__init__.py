@@ -6,13 +6,13 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from toan.cli import demo, download, evaluate, export, plot, predict, reproduce, train
+from toan.cli import demo, download, evaluate, export, plot, predict, reproduce, table, train
 from toan.cli.memory import out_of_memory
 from toan.errors import InputError
 from toan.runtime.console import remark
 from toan.training.loop import Stopped
 
-COMMANDS = (train, evaluate, predict, plot, reproduce, export, download, demo)
+COMMANDS = (train, evaluate, table, predict, plot, reproduce, export, download, demo)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

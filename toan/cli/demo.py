@@ -10,8 +10,7 @@ from toan import pictures, runs
 from toan.cli import flags, predict
 from toan.data import open_dataset, resolve_split, write_synthetic
 from toan.errors import InputError
-from toan.evaluation.api import Result
-from toan.evaluation.protocol import Protocol, evaluate_run
+from toan.evaluation.api import evaluate
 from toan.files import replacing
 from toan.prediction import photos, report
 from toan.prediction.classifier import Classifier
@@ -61,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
         flush=True,
     )
 
-    protocol = Protocol(ways=ways, queries=queries, episodes=min(episodes, TEST_EPISODES))
-    print(Result(**evaluate_run(out, data, protocol, compute)))
+    test = {"ways": ways, "queries": queries, "episodes": min(episodes, TEST_EPISODES)}
+    print(evaluate(out, data, backend=compute.backend, device=compute.device, **test))
     print(f"Guessing scores {100 / ways:.0f}%.")
     if args.data is None:
         print("These images are synthetic, so this accuracy says nothing about real photos.")

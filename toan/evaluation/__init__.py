@@ -1,1 +1,1 @@
-"""Accuracy on seeded episodes: `accuracy` measures it, and `protocol` says on what."""
+"""Accuracy on seeded episodes. `api.evaluate` is the place to start reading."""

@@ -1,51 +1,26 @@
 """`toan.evaluate`: the command's flags as keywords, for any model and data."""
 
+import copy
+import hashlib
+import math
 import os
-from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
-from toan.data.layouts import Data
-from toan.data.splits import SplitChoice
+from toan import runs
+from toan.data import Catalog, Data, EpisodeSampler, ImageSet, SplitChoice, load_images
 from toan.errors import InputError
-from toan.evaluation.protocol import Protocol, evaluate_run
+from toan.evaluation.accuracy import Accuracy, episode_accuracies
+from toan.evaluation.classes import choose_classes
+from toan.evaluation.protocol import RESIZE, Protocol
+from toan.evaluation.result import Result
+from toan.models import Model, as_few_shot
+from toan.models.create import set_backend
 from toan.runtime.compute import Compute
 
-
-@dataclass(frozen=True)
-class Result:
-    """An accuracy, and what it was measured on. The fields are the keys of `--json`."""
-
-    accuracy: float  # in percent
-    ci95: float
-    ways: int
-    shots: int
-    queries: int
-    episodes: int
-    statistics: str
-    seed: int
-    cropped: bool
-    data: str
-    split: str | None
-    part: str
-    classes: int
-    training_classes: list[str]
-    model: str
-    trained_episodes: int | None
-
-    def __str__(self) -> str:
-        classes = f"{self.classes} {self.part} classes of {self.data} (split: {self.split})"
-        if self.part == "all":
-            classes = f"all {self.classes} classes of {self.data}"
-        if self.training_classes:
-            classes += f", {len(self.training_classes)} of them seen in training"
-        return (
-            f"{self.ways}-way {self.shots}-shot accuracy: {self.accuracy:.2f} ± {self.ci95:.2f}% "
-            f"(95% interval, {self.episodes:,} episodes of {self.queries} queries a class)\n"
-            f"{classes}, {'cropped to their boxes' if self.cropped else 'uncropped'}, "
-            f"{self.statistics} statistics"
-        )
+DIGEST_SIDE = 16  # of the photos that `Result.photos_digest` covers
 
 
 def evaluate(
@@ -57,10 +32,11 @@ def evaluate(
     classes: str | None = None,
     crop: bool | None = None,
     image_size: int | None = None,
+    resize: int | None = None,
     backend: str = "auto",
     device: Any = "auto",
     no_graphs: bool = False,
-    **protocol: Any,
+    **settings: Any,
 ) -> Result:
     """Measure accuracy on seeded episodes, as `toan evaluate` does. The model is not changed.
 
@@ -70,13 +46,85 @@ def evaluate(
         data: a folder, or a map-style torch Dataset of (image, label).
         classes: "test", "val", "train" or "all".
         image_size: for a module that has no attribute of that name. Default: 84.
-        protocol: `ways`, `shots`, `queries`, `episodes`, `statistics` and `seed`.
+        resize: read images at this side, and test on the central `image_size`. Default: the run's.
+        settings: `ways`, `shots`, `queries`, `episodes`, `statistics` and `seed`.
     """
-    if unknown := protocol.keys() - Protocol.options().keys():
+    if unknown := settings.keys() - Protocol.options().keys():
         known = ", ".join(Protocol.options())
         raise InputError(f"evaluate has no setting {min(unknown)!r}; it has {known}")
-    chosen = Protocol(**{key: value for key, value in protocol.items() if value is not None})
+    protocol = Protocol(**{key: value for key, value in settings.items() if value is not None})
     compute = Compute(backend, str(device), not no_graphs)
-    where: Any = {"split": split, "split_seed": split_seed, "part": classes, "crop": crop}
     with compute.isolated():
-        return Result(**evaluate_run(model, data, chosen, compute, image_size=image_size, **where))
+        ready = _ready(model, image_size, compute)
+        origin = runs.origin(ready)
+        resize = _read_size(resize, ready.image_size, origin)
+        tested = choose_classes(
+            data, origin, split=split, split_seed=split_seed, part=classes, crop=crop
+        )
+        images = load_images(tested.catalog, tested.classes, resize).centre(ready.image_size)
+        shape = protocol.ways, protocol.shots, protocol.queries
+        sampler = EpisodeSampler(images, *shape, protocol.seed, compute.select_device())
+        shares = episode_accuracies(
+            ready,
+            sampler,
+            protocol.episodes,
+            statistics=protocol.statistics,
+            use_graphs=compute.graphs,
+        )
+    # The shares are float32. Counting the right answers again makes each one exact.
+    queries = protocol.ways * protocol.queries
+    right = (shares.double() * queries).round()
+    accuracy = Accuracy.of(right / queries)
+    if math.isnan(accuracy.mean):
+        owner = origin.run if origin else "the model"
+        raise InputError(f"the weights of {owner} give NaN or infinite logits, so have no accuracy")
+    return Result(
+        accuracy=accuracy.mean,
+        ci95=accuracy.ci95,
+        **vars(protocol),
+        cropped=tested.catalog.cropped,
+        image_size=ready.image_size,
+        resize=resize,
+        data=tested.catalog.name,
+        split=tested.split,
+        part=tested.part,
+        classes=len(tested.classes),
+        training_classes=tested.trained_on,
+        model=ready.config["name"],
+        trained_episodes=origin.episode if origin else None,
+        photos_digest=_photos_digest(tested.catalog, images),
+        pixels_digest=images.fingerprint[:16],
+        accuracies=(100 * right / queries).tolist(),
+    )
+
+
+def _ready(
+    model: nn.Module | str | os.PathLike[str], image_size: int | None, compute: Compute
+) -> Model:
+    """The model on the chosen device and back end: a copy, if the caller's would have to change."""
+    device: torch.device = compute.select_device()
+    if isinstance(model, str | os.PathLike):
+        return as_few_shot(runs.load(model, backend=compute.backend).to(device), image_size)
+    ready = as_few_shot(runs.unwrap(model), image_size)
+    if ready.device != device or compute.backend != "auto":
+        ready = copy.deepcopy(ready).to(device)
+        if compute.backend != "auto":
+            set_backend(ready, compute.backend)
+    return ready
+
+
+def _read_size(resize: int | None, image_size: int, origin: runs.Origin | None) -> int:
+    if resize is None and origin and origin.config["model"].get("image_size") == image_size:
+        resize = origin.config["training"].get("resize")
+    side: int = image_size if resize is None else RESIZE.check("resize", resize)
+    if side < image_size:
+        raise InputError(f"--resize must be at least the model's {image_size} pixels, got {side}")
+    return side
+
+
+def _photos_digest(catalog: Catalog, images: ImageSet) -> str:
+    """With the settings, this decides the episodes, also for models of different image sizes."""
+    digest = hashlib.sha256(str(images.counts).encode())
+    for name in images.classes:
+        digest.update(catalog.files[name][0].read(DIGEST_SIDE).tobytes())
+    return digest.hexdigest()[:16]

@@ -1,35 +1,44 @@
-"""Training and testing the rows of a table, and setting them beside the published figures."""
+"""Training and testing the rows of a table."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from toan import runs
-from toan.data import load_images, open_dataset, resolve_split
+from toan.data import SPLIT_SEED, load_images, open_dataset, resolve_split
 from toan.errors import InputError
-from toan.evaluation.protocol import Protocol, evaluate_run
+from toan.evaluation.api import evaluate
+from toan.evaluation.protocol import Protocol
+from toan.models import create_model
 from toan.reproduce.tables import CLASS_COUNTS, SHOTS, Row, Table
 from toan.runtime.compute import Compute
 from toan.runtime.console import remark
-from toan.training.loop import train
-from toan.training.plan import Request
+from toan.training.api import train
 from toan.training.settings import Settings
+
+PAPER = "paper"  # the name of the papers' own recipe
 
 
 @dataclass(frozen=True)
 class Options:
-    """All that can differ from the paper's experiment."""
+    """All that can differ from the paper's experiment. None is the paper's, or the recipe's."""
 
     split: str | None = None
+    split_seed: int = SPLIT_SEED
     crop: bool = False
+    recipe: str = PAPER
+    episodes: int | None = None
+    pretrain: int | None = None
+    val_episodes: int | None = None
+    precision: str | None = None
+    train_shots: int | None = None
     queries: int | None = None
-    episodes: int = Settings.episodes
-    test_episodes: int = Protocol.episodes
+    test_episodes: int | None = None
     statistics: str = Protocol.statistics
     seed: int = 0
-    split_seed: int | None = None
 
 
 class Experiment:
@@ -46,11 +55,32 @@ class Experiment:
         by_size = {count: name for name, count in CLASS_COUNTS.items()}
         self.dataset = dataset or by_size.get(len(self.catalog.classes), "")
         self.split_name = options.split or table.default_split(self.dataset, self.catalog)
-        self.split_seed = options.seed if options.split_seed is None else options.split_seed
-        self.split = resolve_split(self.catalog, self.split_name, self.split_seed)
-        counted = f"{self.dataset}_{table.paper}"
-        if not (options.split or self.split.drawn) and any(out.glob(f"*-{counted}-*")):
-            remark(f"The split is {self.split_name}. {out} also has runs of --split {counted}.")
+        self.split = resolve_split(self.catalog, self.split_name, options.split_seed)
+        self.episodes = options.episodes or (Settings.episodes if options.recipe == PAPER else None)
+        self.test_episodes = options.test_episodes or min(
+            options.episodes or Protocol.episodes, Protocol.episodes
+        )
+
+    def setting(self) -> dict[str, Any]:
+        """What all the cells have in common, and what a file of results must share with them."""
+        options = self.options
+        return {
+            "dataset": self.dataset,
+            "data": self.catalog.name,
+            "files": sum(map(len, self.catalog.files.values())),
+            "cropped": options.crop,
+            "split": self.split.source,
+            "recipe": options.recipe,
+            "episodes": self.episodes,
+            "pretrain": options.pretrain,
+            "val_episodes": options.val_episodes,
+            "precision": options.precision,
+            "train_shots": options.train_shots,
+            "queries": [self.queries(shots) for shots in SHOTS],
+            "test_episodes": self.test_episodes,
+            "statistics": options.statistics,
+            "seed": options.seed,
+        }
 
     def queries(self, shots: int) -> int:
         return self.options.queries or self.table.queries[SHOTS.index(shots)]
@@ -72,81 +102,100 @@ class Experiment:
                 f"{self.queries(shots)} queries; lower --queries, or leave it out of the --split"
             )
 
-    def folder(self, model: Mapping[str, Any], shots: int) -> Path:
-        o = self.options
+    def measure(self, row: Row, shots: int, compute: Compute) -> dict[str, Any]:
+        """Train a cell's run, or the rest of it, and test it."""
+        options, training = self.options, self._training(shots)
+        folder = self._folder(row, training)
+        remark(f"\n{folder}")
+        # Every argument is given, or a recipe might choose a smaller model than the row's.
+        model = create_model(**row.model)
+        arguments = dict(model.config)
+        run = train(
+            arguments.pop("name"),
+            self.data,
+            out=folder,
+            resume=True,
+            split=self.split_name,
+            split_seed=options.split_seed if self.split.drawn else None,
+            crop=options.crop,
+            **_keywords(compute),
+            **arguments,
+            **training,
+        )
+        assert run is not None  # only torchrun's other processes get None
+        result = self._test(folder, shots, model.image_size, compute)
+        device = compute.select_device()
+        return {
+            "accuracy": round(result["accuracy"], 2),
+            "ci95": round(result["ci95"], 2),
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "val_accuracy": None if run.val_accuracy is None else round(run.val_accuracy, 2),
+            "best_episode": run.best_episode,
+            "training_seconds": round(run.seconds),
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        }
+
+    def _training(self, shots: int) -> dict[str, Any]:
+        """The keywords of `train` for the column of `shots`."""
+        options = self.options
+        shots = options.train_shots or shots
+        # Other recipes train on episodes of their own shapes.
+        episode = {"ways": self.table.ways, "queries": self.queries(shots)}
+        return {
+            **(episode if options.recipe == PAPER else {}),
+            "shots": shots,
+            "recipe": options.recipe,
+            "episodes": self.episodes,
+            "pretrain": options.pretrain,
+            "val_episodes": options.val_episodes,
+            "precision": options.precision,
+            "seed": options.seed,
+        }
+
+    def _folder(self, row: Row, training: dict[str, Any]) -> Path:
+        options = self.options
         split = Path(self.split_name).resolve().name if self.split_name else "default"
-        setting = [
-            self.catalog.name,
-            split,
-            *["cropped"] * o.crop,
-            f"seed{o.seed}",
-            *[f"splitseed{self.split_seed}"] * (self.split.drawn and self.split_seed != o.seed),
-            f"{o.episodes}ep",
-        ]
-        options = [f"{key}={value}" for key, value in sorted(model.items()) if key != "name"]
-        episode = f"{self.table.ways}way{shots}shot{self.queries(shots)}q"
-        return self.out / "-".join(setting) / "-".join([model["name"], *options, episode])
+        setting = [self.catalog.name, split]
+        if options.crop:
+            setting.append("cropped")
+        setting.append(f"seed{options.seed}")
+        if self.split.drawn and options.split_seed != options.seed:
+            setting.append(f"splitseed{options.split_seed}")
+        if self.episodes is not None:
+            setting.append(f"{self.episodes}ep")
+        if options.recipe != PAPER:
+            setting.append(options.recipe)
+        for key in ("pretrain", "val_episodes", "precision"):
+            if training[key] is not None:
+                setting.append(f"{key}={training[key]}")
 
-    def measure(self, model: Mapping[str, Any], shots: int, compute: Compute) -> dict[str, Any]:
-        o, run = self.options, self.folder(model, shots)
-        episode = {"ways": self.table.ways, "shots": shots, "queries": self.queries(shots)}
-        training = {**episode, "episodes": o.episodes, "seed": o.seed}
-        remark(f"\n{run}")
-        seed = o.split_seed if self.split.drawn else None
-        request = Request(self.data, model, training, self.split_name, o.crop, split_seed=seed)
-        train(request, run, compute, resume=True)
+        arguments = [f"{key}={value}" for key, value in sorted(row.model.items()) if key != "name"]
+        episode = f"{training['shots']}shot"
+        if options.recipe == PAPER:
+            episode = f"{training['ways']}way{episode}{training['queries']}q"
+        return self.out / "-".join(setting) / "-".join([row.model["name"], *arguments, episode])
 
-        size = runs.read_config(run)["model"]["image_size"]
-        images = load_images(self.catalog, self.split.test, size).fingerprint[:8]
-        saved = run / f"test-{o.test_episodes}-{o.statistics}-{images}.json"
+    def _test(self, run: Path, shots: int, image_size: int, compute: Compute) -> dict[str, Any]:
+        """The result is kept in the run's folder, under a name that holds all that decides it."""
+        protocol = Protocol(
+            ways=self.table.ways,
+            shots=shots,
+            queries=self.queries(shots),
+            episodes=self.test_episodes,
+            statistics=self.options.statistics,
+            seed=self.options.seed,
+        )
+        images = load_images(self.catalog, self.split.test, image_size).fingerprint[:8]
+        episode = f"{protocol.ways}way{shots}shot{protocol.queries}q"
+        saved = run / f"test-{episode}-{protocol.episodes}-{protocol.statistics}-{images}.json"
         if not saved.exists():
-            protocol = Protocol(
-                **episode, episodes=o.test_episodes, statistics=o.statistics, seed=o.seed
-            )
-            runs.write_json(saved, evaluate_run(run, self.data, protocol, compute))
+            result = evaluate(run, self.data, **_keywords(compute), **vars(protocol))
+            runs.write_json(saved, asdict(result))
         try:
             return dict(json.loads(saved.read_bytes()))
         except ValueError as error:
             raise InputError(f"{saved} is damaged ({error}); remove it to test again") from None
 
-    def report(
-        self,
-        rows: Sequence[Row],
-        shots: Sequence[int],
-        results: Mapping[tuple[str, int], Mapping[str, Any]],
-    ) -> str:
-        table, o = self.table, self.options
-        available = list(table.rows[-1].published)
-        column = self.dataset if self.dataset in available else available[0]
-        cells = [["", *(f"{k}-shot {who}" for k in shots for who in ("ours", "paper"))]]
-        for row in rows:
-            cells.append([row.name])
-            for k in shots:
-                r = results.get((row.name, k))
-                ours = f"{r['accuracy']:.2f}±{r['ci95']:.2f}" if r else "-"
-                figures = row.published.get(column)
-                cells[-1] += [ours, figures[SHOTS.index(k)] if figures else "not given"]
-        widths = [max(map(len, texts)) for texts in zip(*cells, strict=True)]
-        lines = [table.title, ""]
-        lines += ["   ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
 
-        queries = ", ".join(f"{self.queries(k)} queries at {k}-shot" for k in shots)
-        lines += [
-            "",
-            f"{table.ways}-way accuracy in %, with 95% intervals. The paper's is on {column}.",
-            f"Ours is on {self.catalog.name}, {'cropped' if o.crop else 'uncropped'}, with "
-            f"{o.statistics} statistics; {queries}; split: {self.split.source}.",
-        ]
-        if column != self.dataset:
-            lines.append("NOT COMPARABLE: this table has no figures for this data set.")
-        if (o.episodes, o.test_episodes) != (Settings.episodes, Protocol.episodes):
-            short = o.episodes < Settings.episodes or o.test_episodes < Protocol.episodes
-            lines.append(
-                f"{'SHORTENED' if short else 'LENGTHENED'}: {o.episodes:,} training and "
-                f"{o.test_episodes:,} test episodes, where the protocol has "
-                f"{Settings.episodes:,} and {Protocol.episodes:,}."
-            )
-        if any(self.queries(k) != table.queries[SHOTS.index(k)] for k in shots):
-            one, five = table.queries
-            lines.append(f"The paper has {one} queries at 1-shot and {five} at 5-shot.")
-        return "\n".join(lines + table.notes)
+def _keywords(compute: Compute) -> dict[str, Any]:
+    return {"backend": compute.backend, "device": compute.device, "no_graphs": not compute.graphs}

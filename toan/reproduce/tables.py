@@ -20,6 +20,7 @@ class Row:
     # "name" and the options that differ from the defaults, so that equal models are equal here.
     model: dict[str, Any]
     published: dict[str, list[str]]  # by data set, for each of SHOTS
+    parameters: int | None = None  # as published
 
 
 @dataclass(frozen=True)
