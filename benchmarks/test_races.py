@@ -7,12 +7,15 @@ commits. The ratios come from the interleaved race, and are in each benchmark's 
 import re
 
 import pytest
-import torch
 
 from benchmarks.conftest import setup_of
+from benchmarks.speed import tables, winners
 from benchmarks.speed.episodes import SCALING
+from benchmarks.speed.examples import EXAMPLES, execute
 from benchmarks.speed.rows import SHORT, works
-from benchmarks.speed.timing import SLOW_SECONDS, graphed
+from benchmarks.speed.timing import graphed, wait_for
+
+QUICK_SECONDS = 0.1  # a call that is longer than this gets one round from pytest-benchmark
 
 
 def pytest_generate_tests(metafunc):
@@ -26,28 +29,47 @@ def pytest_generate_tests(metafunc):
         )
 
 
-def time_fused(benchmark, setup, work, seconds):
-    run = graphed(setup, work.fused(setup))
-
+def time_alone(benchmark, setup, run, seconds):
     def call():
         run()
-        if setup.cuda:
-            torch.cuda.synchronize()
+        wait_for(setup)
 
-    benchmark.group = type(work).__name__
-    benchmark.pedantic(call, rounds=1 if setup.tiny or seconds > SLOW_SECONDS else 3)
+    benchmark.pedantic(call, rounds=1 if setup.tiny or seconds > QUICK_SECONDS else 3)
 
 
-def test_race(benchmark, suite, work):
+def test_race(benchmark, request, suite, work):
     if str(work) in suite.results["races"]:
         pytest.skip("already recorded")
-    benchmark.extra_info.update(suite.race(work))
-    time_fused(benchmark, suite.setup_for(work), work, benchmark.extra_info["fused"])
+    setup = suite.setup_for(work)
+    search = request.config.option.full or setup.exhaustive
+    row = suite.race(work, None if search else winners.recorded(setup, work))
+    request.node.user_properties.append(("line", tables.line(work, row)))
+    benchmark.group = type(work).__name__
+    benchmark.extra_info.update(row)
+    time_alone(benchmark, setup, graphed(setup, work.fused(setup)), row["fused"])
 
 
 @pytest.mark.full
 def test_scaling(benchmark, suite):
     if suite.results["scaling"]:
         pytest.skip("already recorded")
-    benchmark.extra_info.update(suite.scaling())
-    time_fused(benchmark, suite.setup, SCALING[0], benchmark.extra_info[str(SCALING[0])]["fused"])
+    setup, rows = suite.setup, suite.scaling()
+    benchmark.group = "Scaling"
+    benchmark.extra_info.update(rows)
+    run = graphed(setup, SCALING[0].fused(setup))
+    time_alone(benchmark, setup, run, rows[str(SCALING[0])]["fused"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("title", EXAMPLES)
+def test_drop_in(benchmark, pytestconfig, suite, title):
+    """An example of docs/drop-in.md against the code that it replaces."""
+    if pytestconfig.option.interpreter:
+        pytest.skip("the page's sizes are too large for Triton's interpreter")
+    if title in suite.results["drop_in"]:
+        pytest.skip("already recorded")
+    names = execute(title, suite.setup.device, suite.setup.backend)
+    row = suite.drop_in(title, names["before"], names["after"])
+    benchmark.group = "Drop-in"
+    benchmark.extra_info.update(row)
+    time_alone(benchmark, suite.setup, names["after"], row["after"])

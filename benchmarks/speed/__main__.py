@@ -4,12 +4,15 @@ import argparse
 import json
 from pathlib import Path
 
-from benchmarks.speed import rows, tables, winners
+from benchmarks.speed import chart, page, rows, tables, winners
 from benchmarks.speed.cells import Data
 from benchmarks.speed.suite import Suite, merged, save
 from benchmarks.speed.timing import Setup, use_huge_pages
 from benchmarks.speed.work import Work
 from toan_kernels.backends import BACKENDS
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "table-ix.png"
 
 
 def read(path: Path) -> Data:
@@ -46,7 +49,7 @@ def race(args: argparse.Namespace) -> None:
         if args.earlier:
             variants = winners.with_compiled(work, _row_of(args.earlier, work))
         elif args.winners:
-            variants = winners.recorded(suite.results["machine"], work)
+            variants = winners.recorded(suite.setup, work)
         print(tables.line(work, suite.race(work, variants)), flush=True)
     print(f"\n{tables.markdown(suite.results)}")
 
@@ -66,6 +69,40 @@ def merge(args: argparse.Namespace) -> None:
 def print_tables(args: argparse.Namespace) -> None:
     """Print a results file as Markdown."""
     print(tables.markdown(read(args.results)))
+
+
+def draw_chart(args: argparse.Namespace) -> None:
+    """Draw Table IX from a results file."""
+    chart.draw(read(args.results), args.picture)
+
+
+def compare(args: argparse.Namespace) -> None:
+    """Show whether a short run claims more than a run with the wide search."""
+    print(page.comparison(read(args.short), read(args.full)))
+
+
+def remember(args: argparse.Namespace) -> None:
+    """Let the short run start from the winners of these results' wide searches."""
+    save(winners.FILE, winners.remember(read(args.results)))
+
+
+def publish(args: argparse.Namespace) -> None:
+    """Put a results file's tables into docs/performance.md, and draw the README's chart."""
+    results = read(args.results)
+    if results["options"]["tiny"]:
+        raise ValueError(f"{args.results} is a rehearsal at tiny sizes")
+    recorded = {
+        path.stem: json.loads(path.read_bytes()) for path in winners.FILE.parent.glob("*.json")
+    }
+    cpus = {
+        name: each
+        for name, each in sorted(recorded.items())
+        if "races" in each and "gpu" not in each["machine"]
+    }
+    short = read(args.short) if args.short else None
+    text = page.refreshed(PAGE.read_text(encoding="utf-8"), results, cpus, short)
+    chart.draw(results, CHART)
+    PAGE.write_text(text, encoding="utf-8")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -103,6 +140,20 @@ def make_parser() -> argparse.ArgumentParser:
     sub.add_argument("results", type=Path, nargs="+")
 
     command("tables", print_tables).add_argument("results", type=Path)
+
+    sub = command("chart", draw_chart)
+    sub.add_argument("results", type=Path)
+    sub.add_argument("picture", type=Path, help="a PNG, SVG or PDF file")
+
+    sub = command("compare", compare)
+    sub.add_argument("short", type=Path)
+    sub.add_argument("full", type=Path)
+
+    command("remember", remember).add_argument("results", type=Path)
+
+    sub = command("publish", publish)
+    sub.add_argument("results", type=Path)
+    sub.add_argument("--short", type=Path, metavar="FILE", help="a short run, to compare with it")
     return parser
 
 

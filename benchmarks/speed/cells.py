@@ -31,9 +31,10 @@ def _by_round(theirs: list[float], ours: list[float]) -> list[float]:
     return [a / b for a, b in zip(theirs, ours, strict=False)]
 
 
-def lead(race: Data) -> float:
-    """Our speed over best PyTorch's."""
-    return statistics.median(_by_round(race["samples"][race["variant"]], race["samples"]["fused"]))
+def lead(race: Data, contender: str | None = None) -> float:
+    """Our speed over best PyTorch's, or over another contender's."""
+    theirs = race["samples"][contender or race["variant"]]
+    return statistics.median(_by_round(theirs, race["samples"]["fused"]))
 
 
 def ratio(theirs: list[float], ours: list[float]) -> str:

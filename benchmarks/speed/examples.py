@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import toan_kernels
-from benchmarks.speed.ops import ATTENTION_OPS
 
+OPS = ("tomm", "tomm_distance", "nearest")
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "drop-in.md"
 # Each section's heading, and its first block of Python.
 EXAMPLES = {
@@ -29,6 +29,6 @@ def execute(title: str, device: str, backend: str) -> dict[str, Any]:
     torch.manual_seed(0)
     with torch.device(device):
         exec(compile(EXAMPLES[title], f"{PAGE.name}: {title}", "exec"), names)
-    ops = {op: partial(getattr(toan_kernels, op), backend=backend) for op in ATTENTION_OPS}
+    ops = {op: partial(getattr(toan_kernels, op), backend=backend) for op in OPS}
     names["tk"] = SimpleNamespace(**ops)
     return names

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import toan_kernels as tk
 from benchmarks.speed.baselines import best_nearest, libraries, plain
+from benchmarks.speed.baselines.best_ops import HAS_ONEDNN
 from benchmarks.speed.baselines.variant import Variant
 from benchmarks.speed.judge import Judge, output_error
 from benchmarks.speed.memory import MIB
@@ -60,7 +61,7 @@ def search_stages(setup: Setup, rows: int, ways: int, class_size: int, k: int) -
             rows=max(side for side in row_sides if side <= 512),
             keys=max(side for side in key_sides if side <= 2304),
         )
-    products = ["gemm"] if setup.cuda else ["conv", "gemm"]
+    products = ["conv", "gemm"] if HAS_ONEDNN and not setup.cuda else ["gemm"]
     return [
         [tile],
         choices("select", "blocks", "topk"),

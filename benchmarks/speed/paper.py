@@ -55,7 +55,7 @@ def order_differences(paper: dict[str, float], ours: dict[str, float]) -> list[s
     return sentences
 
 
-def published_table(title: str, published: list[Row], results: Data) -> Iterator[str]:
+def published_table(title: str, published: list[Row], results: Data, brief: bool) -> Iterator[str]:
     races = {row.name: race for row in published if (race := results["races"].get(str(row.work)))}
     if not races:
         return
@@ -79,12 +79,11 @@ def published_table(title: str, published: list[Row], results: Data) -> Iterator
     yield "Milliseconds a query, and in brackets the ratio to ProtoNet."
     yield table(rows)
     orders = {who: sorted(times[who], key=times[who].__getitem__) for who in ("paper", "fused")}
-    differences = order_differences(times["paper"], times["fused"])
-    yield "\n".join(
-        f"- {line}"
-        for line in [
-            f"The paper's order, fastest first: {', '.join(orders['paper'])}.",
-            f"Ours, fused: {', '.join(orders['fused'])}.",
-            *(differences or [f"The two agree, but for times within {TIE - 1:.0%} of each other."]),
-        ]
-    )
+    lines = [
+        f"The paper's order, fastest first: {', '.join(orders['paper'])}.",
+        f"Ours, fused: {', '.join(orders['fused'])}.",
+    ]
+    if not brief:
+        agreement = f"The two agree, but for times within {TIE - 1:.0%} of each other."
+        lines += order_differences(times["paper"], times["fused"]) or [agreement]
+    yield "\n".join(f"- {line}" for line in lines)

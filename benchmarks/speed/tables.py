@@ -20,7 +20,7 @@ from benchmarks.speed.cells import (
 from benchmarks.speed.episodes import MIXED_STEP, PROFILED, WHOLE_MODEL
 from benchmarks.speed.nearest import NEAREST
 from benchmarks.speed.ops import ATTENTION_OPS, OPS
-from benchmarks.speed.paper import TABLE_IX, TABLES, published_table
+from benchmarks.speed.paper import TABLES, published_table
 from benchmarks.speed.rows import BITOMM
 from benchmarks.speed.suite import BEST_FLOAT32
 from benchmarks.speed.work import Work
@@ -52,23 +52,31 @@ def _found(works: list[Any], results: Data) -> dict[str, Data]:
 
 def line(work: Work, race: Data) -> str:
     """One race in a line of text."""
-    name = next((row.name for row in TABLE_IX if row.work == work), None)
-    times = "  ".join(f"{who} {number(1e3 * race[who]):>6}" for who in ("fused", "best", "plain"))
-    title = f"Table IX, {name}" if name else str(work)
-    return f"{title:<44} ms: {times}  {versus_best(race)} best"
+    titles = {
+        row.work: f"{title.partition(':')[0]}, {row.name}"
+        for title, rows in TABLES.items()
+        for row in rows
+    }
+    times = ", ".join(f"{who} {number(1e3 * race[who]):>5}" for who in ("fused", "best", "plain"))
+    return f"{titles.get(work, str(work)):<44} {times} ms: {versus_best(race)}"
+
+
+def device_name(machine: Data) -> str:
+    if "gpu" in machine:
+        return machine["gpu"]
+    kernels = "Triton interpreter" if "triton" in machine else "no kernels"
+    threads = "1 thread" if machine["threads"] == 1 else f"{machine['threads']} threads"
+    return f"{machine['cpu']} ({machine.get('instruction_set', kernels)}), {threads}"
 
 
 def hardware(results: Data) -> str:
     m = results["machine"]
+    device = device_name(m)
     if "gpu" in m:
         triton = f", Triton {m['triton']}" if "triton" in m else ""
-        device = f"{m['gpu']} (CUDA {m['cuda']}{triton})"
-    else:
-        kernels = m.get("instruction_set", "Triton interpreter" if "triton" in m else "no kernels")
-        threads = "1 thread" if m["threads"] == 1 else f"{m['threads']} threads"
-        device = f"{m['cpu']} ({kernels}), {threads}"
-        if m["huge_pages"]:
-            device += ", huge pages on in PyTorch"
+        device += f" (CUDA {m['cuda']}{triton})"
+    elif m["huge_pages"]:
+        device += ", huge pages on in PyTorch"
     software = f'`backend="{m["backend"]}"`, PyTorch {m["torch"]}'
     return f"{device}, {m['dtype']} unless a row says otherwise, {software}, {m['date']}."
 
@@ -121,7 +129,7 @@ def _summary(races: list[Data]) -> str:
     )
 
 
-def _sweep(results: Data) -> Iterator[str]:
+def _sweep(results: Data, brief: bool) -> Iterator[str]:
     among_ops = _found(OPS, results).values()
     for op in ATTENTION_OPS:
         races = [race for race in results["races"].values() if race.get("cell", {}).get("op") == op]
@@ -150,7 +158,8 @@ def _sweep(results: Data) -> Iterator[str]:
                 f"The peak memory that `{op}` adds with backward, all gradients included. Summed, "
                 f"it is **{fastest}** of the fastest baselines' and **{leanest}** of the leanest's."
             )
-            yield table(weighed)
+            if not brief:
+                yield table(weighed)
 
 
 def _ops(results: Data) -> Iterator[str]:
@@ -273,11 +282,14 @@ def _marks(results: Data) -> Iterator[str]:
         yield f"{ON_TORCH} An op of this row ran on the `torch` back end ({ops})."
 
 
-def markdown(results: Data) -> str:
-    """Every table for which `results`, those of a Suite, have a row."""
+def markdown(results: Data, brief: bool = False) -> str:
+    """Every table for which `results`, those of a Suite, have a row. `brief` leaves out the
+    kernels' profile, the sweep's memory cell by cell, and the models that change places."""
     blocks = [hardware(results), *_caveats(results), *_marks(results)]
     for title, rows in TABLES.items():
-        blocks += published_table(title, rows, results)
-    for section in (_whole_model, _ops, _nearest, _sweep, _losses, _kernels, _scaling, _drop_in):
-        blocks += section(results)
-    return "\n\n".join(blocks)
+        blocks += published_table(title, rows, results, brief)
+    blocks += [*_whole_model(results), *_ops(results), *_nearest(results)]
+    blocks += [*_sweep(results, brief), *_losses(results)]
+    if not brief:
+        blocks += _kernels(results)
+    return "\n\n".join([*blocks, *_scaling(results), *_drop_in(results)])

@@ -84,16 +84,19 @@ def type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def wait_for(setup: Setup) -> None:
+    if setup.cuda:
+        torch.cuda.synchronize()
+
+
 def seconds(setup: Setup, run: Callable[[], object]) -> float:
     """The time of one call. A GPU's calls are queued several deep, to hide the wait at the end."""
     calls = 5 if setup.cuda else 1
-    if setup.cuda:
-        torch.cuda.synchronize()
+    wait_for(setup)
     start = time.perf_counter()
     for _ in range(calls):
         run()
-    if setup.cuda:
-        torch.cuda.synchronize()
+    wait_for(setup)
     return (time.perf_counter() - start) / calls
 
 

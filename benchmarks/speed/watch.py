@@ -11,55 +11,47 @@ from unittest.mock import patch
 from torch import Tensor
 
 from benchmarks.speed.timing import Run, Setup, seconds
-from toan_kernels.backends import PLAIN, Kernel, has_kernel, package
+from toan_kernels.backends import PLAIN, has_kernel, package
 from toan_kernels.inputs import Attention, Bilinear, Conv
-from toan_kernels.ops.op import Op
+from toan_kernels.ops import choice
 
 REST = "PyTorch's own ops, and Python"
 ROUNDS = 5
 
 
-def _watch(backend: str, run: Run, report: Callable[[str, Any, float], object]) -> None:
-    """Reports the name, inputs and seconds of each kernel that `run` calls."""
-
-    def watched(name: str, function: Any) -> Any:
-        def call(x: Any, *rest: Any) -> Any:
-            start = time.perf_counter()
-            results = function(x, *rest)
-            report(name, x, time.perf_counter() - start)
-            return results
-
-        return function and call
-
-    ops: dict[str, Kernel] = {} if backend in PLAIN else package(backend).OPS
-    spies = {
-        name: kernel._replace(
-            forward=watched(name, kernel.forward),
-            backward=watched(f"{name}_backward", kernel.backward),
-        )
-        for name, kernel in ops.items()
-    }
-    with patch.dict(ops, spies):
-        run()
-
-
 def back_ends(setup: Setup, run: Run) -> dict[str, str]:
     """The back end of each op that `run` calls, but for those that have no kernel on its device.
-
-    The same work must have run before: on a GPU, an op's first call tries the kernels whether or
-    not it keeps them.
-    """
+    An op that ran on the torch back end even once is listed with that."""
     took: dict[str, str] = {}
-    call, kernels = Op.__call__, setup.kernels
+    backend_for, kernels = choice.backend_for, setup.kernels
 
-    def asked(op: Op, *arguments: Any) -> Any:
-        if kernels in PLAIN or has_kernel(kernels, op.name):
-            took.setdefault(op.name, "torch")
-        return call(op, *arguments)
+    def spy(op: str, *arguments: Any) -> str:
+        name = backend_for(op, *arguments)
+        if (kernels in PLAIN or has_kernel(kernels, op)) and took.get(op) != "torch":
+            took[op] = name
+        return name
 
-    with patch.object(Op, "__call__", asked):
-        _watch(kernels, run, lambda name, *_: took.update({name: kernels}))
-    return {name: backend for name, backend in took.items() if not name.endswith("_backward")}
+    with patch.object(choice, "backend_for", spy):
+        run()
+    return took
+
+
+def _time_kernels(run: Run, report: Callable[[str, Any, float], object]) -> None:
+    """Reports the name, inputs and seconds of each CPU kernel that `run` calls."""
+
+    def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def call(x: Any, *rest: Any) -> Any:
+            start = time.perf_counter()
+            results = kernel(x, *rest)
+            report(name.removesuffix("_forward"), x, time.perf_counter() - start)
+            return results
+
+        return call
+
+    cpu = package("cpu")
+    names = [name for name in cpu.__all__ if name.endswith(("_forward", "_backward"))]
+    with patch.multiple(cpu, **{name: timed(name, getattr(cpu, name)) for name in names}):
+        run()
 
 
 def winograd_products(inputs: int, maps: int, height: int, width: int) -> int:
@@ -96,16 +88,24 @@ def multiply_adds(kernel: str, x: Any) -> int:
     """In the matrix products of a kernel with inputs x. 0 for one that memory traffic bounds."""
     op, backward = kernel.removesuffix("_backward"), kernel.endswith("_backward")
     match op:
+        case "tomm" if backward:  # the logits again unless they were kept, dP, dQ, dK and dV
+            return (4 if x.keep else 5) * _attention(x)
         case "tomm":
-            return (5 - x.keep if backward else 2) * _attention(x)
+            return 2 * _attention(x)
+        case "tomm_distance":
+            return (5 if backward else 2) * _attention(x.attention)
+        case "gpbp" if backward:
+            return _relation(x.bilinear, x.prototypes.shape[2], projections=3, convs=2)
         case "gpbp":
-            return _relation(x.bilinear, x.prototypes.shape[2], *((3, 2) if backward else (1, 1)))
+            return _relation(x.bilinear, x.prototypes.shape[2], projections=1, convs=1)
         case "tomm_gpbp":
-            return 2 * _attention(x.attention) + _relation(x.bilinear, x.attention.ways, 1, 1)
-        case "conv" | "conv_activate":
-            return (1 + backward) * _conv(len(x.maps), x.maps.shape[1:3], x.weight, x.padding)
+            relation = _relation(x.bilinear, x.attention.ways, projections=1, convs=1)
+            return 2 * _attention(x.attention) + relation
+        case "conv":
+            products = _conv(len(x.maps), x.maps.shape[1:3], x.weight, x.padding)
+            return 2 * products if backward else products
         case "stem":
-            return (1 + backward) * _stem(x)
+            return 2 * _stem(x) if backward else _stem(x)
         case _:
             return 0
 
@@ -121,7 +121,7 @@ def profile(setup: Setup, run: Run) -> dict[str, dict[str, float]]:
         flops[name] += 2 * multiply_adds(name, x) / ROUNDS
 
     for turn in range(ROUNDS):
-        whole = seconds(setup, partial(_watch, "cpu", run, partial(report, turn)))
+        whole = seconds(setup, partial(_time_kernels, run, partial(report, turn)))
         times[REST][turn] += whole
     medians = sorted(((statistics.median(t), name) for name, t in times.items()), reverse=True)
     return {name: {"seconds": spent, "flops": flops[name]} for spent, name in medians}

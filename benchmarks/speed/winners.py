@@ -7,18 +7,21 @@ variants. It holds no times.
 import json
 from pathlib import Path
 
+from benchmarks.speed.baselines.best_ops import HAS_ONEDNN
 from benchmarks.speed.baselines.variant import TORCH_BACKEND, Variant
 from benchmarks.speed.cells import Data
+from benchmarks.speed.suite import machine
+from benchmarks.speed.timing import Setup
 from benchmarks.speed.work import Work
 
 FILE = Path(__file__).resolve().parents[1] / "results" / "winners.json"
 WORTH_COMPILING = 1.02  # a smaller gain is within a race's noise, and compiling takes many seconds
 
 
-def label(machine: Data) -> str:
-    if "gpu" in machine:
-        return f"GPU {machine['gpu']}"
-    return f"CPU {machine['cpu']} ({machine.get('instruction_set')})"
+def label(facts: Data) -> str:
+    if "gpu" in facts:
+        return f"GPU {facts['gpu']}"
+    return f"CPU {facts['cpu']} ({facts.get('instruction_set')})"
 
 
 def _ranked(row: Data) -> dict[Variant, float]:
@@ -49,14 +52,20 @@ def with_compiled(work: Work, row: Data) -> list[Variant]:
     return [*variants, *(work.compiled(variants[0]) if variants else [])]
 
 
-def recorded(machine: Data, work: Work) -> list[Variant] | None:
-    """The finalists on a machine of this name, or else the winner on each machine of its kind.
-    None if no such machine has raced the row."""
-    machines, name = json.loads(FILE.read_bytes()), label(machine)
+def recorded(setup: Setup, work: Work) -> list[Variant] | None:
+    """The finalists on a machine of this name, or else the winner on each recorded CPU or GPU.
+    None, for the search, if none of them has raced the row."""
+    if setup.tiny:  # the recorded tiles don't fit
+        return None
+    machines, name = json.loads(FILE.read_bytes()), label(machine(setup))
+    kind = "GPU" if setup.cuda else "CPU"
     own = machines.get(name, {}).get(str(work))
-    others = [rows.get(str(work)) for other, rows in machines.items() if other[:3] == name[:3]]
+    others = [rows.get(str(work)) for other, rows in machines.items() if other.startswith(kind)]
     names = own or [variants[0] for variants in others if variants]
-    return [Variant.parse(text) for text in dict.fromkeys(names)] or None
+    variants = [Variant.parse(text) for text in dict.fromkeys(names)]
+    if not setup.compile:
+        variants = [variant for variant in variants if not variant.compiles]
+    return [variant for variant in variants if variant.product != "conv" or HAS_ONEDNN] or None
 
 
 def remember(results: Data) -> Data:

@@ -74,14 +74,13 @@ def test_only_a_slow_and_beaten_baseline_leaves_early(monkeypatch, times, effort
 
 @pytest.mark.parametrize("slower, backend", [(False, "cpu"), (True, "torch")])
 def test_the_back_end_that_auto_took_is_seen(monkeypatch, slower, backend):
-    ops = package("cpu").OPS
-    monkeypatch.setitem(ops, "tomm", ops["tomm"]._replace(slower=lambda x: slower))
+    monkeypatch.setattr(package("cpu"), "torch_is_faster", lambda *call: slower)
     assert watch.back_ends(SETUP, Op("tomm", backward=True).fused(SETUP)) == {"tomm": backend}
 
 
 def test_a_profile_counts_what_the_table_of_ops_counts():
     setup = replace(SETUP, backend="cpu")
-    for op in [op for op in OPS if op.op != "tomm_distance"]:
+    for op in OPS:
         kernels = watch.profile(setup, op.fused(setup))
         assert sum(kernel["flops"] for kernel in kernels.values()) == pytest.approx(op.flops(setup))
 

@@ -15,19 +15,10 @@ from benchmarks.speed.baselines.variant import Variant, in_chunks, maybe_compile
 from toan_kernels.reference import convolve
 
 
-def _refine(layer: nn.TransformerEncoderLayer, x: Tensor) -> Tensor:
-    """The layer without nn.MultiheadAttention's copies."""
-    attention = layer.self_attn
-    projected = F.linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
-    heads = projected.unflatten(-1, (3, attention.num_heads, -1)).permute(2, 0, 3, 1, 4)
-    x = x + attention.out_proj(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
-    return x + layer.linear2(F.gelu(layer.linear1(layer.norm2(x))))
-
-
 def _embed(model: nn.Module, maps: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Keys, values, weights and the tokens that they came from, by one product."""
     channels = maps.shape[-1]
-    tokens = _refine(model.refine, maps.flatten(1, 2) + model.place(places(maps.shape[1], maps)))
+    tokens = model.refine(maps.flatten(1, 2) + model.place(places(maps.shape[1], maps)))
     tokens = model.norm(tokens.flatten(0, 1)).view_as(tokens)
     both = F.linear(tokens, torch.cat([model.key.weight, model.value.weight]))
     keys, values = F.normalize(both.unflatten(-1, (2, channels)), dim=-1).unbind(2)

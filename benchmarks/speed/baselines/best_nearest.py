@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmarks.speed.baselines.best_ops import conv_product
 from benchmarks.speed.baselines.variant import Variant, maybe_compiled
-from toan_kernels.reference import convolve
 
 # Each way to select takes scores [G, g, rows] and returns the k best of each run, with their
 # places in the run, both [G, k, rows].
@@ -94,9 +94,7 @@ def _scores(variant: Variant, keys: Tensor, rows: Tensor) -> Tensor:
     """[G, g, d], [rows, d] -> [G, g, rows], laid out as the way to select reads it fastest."""
 
     def products(left: Tensor, right: Tensor) -> Tensor:
-        if variant.product == "conv":  # it runs in oneDNN, which on some CPUs beats the BLAS
-            return convolve(left[None, None], right[:, :, None, None], None)[0, 0]
-        return left @ right.T
+        return conv_product(left, right) if variant.product == "conv" else left @ right.T
 
     flat = keys.flatten(0, 1)
     scores = products(rows, flat).T if variant.select == "topk" else products(flat, rows)

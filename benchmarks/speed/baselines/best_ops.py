@@ -16,6 +16,8 @@ from toan_kernels.inputs import Bilinear
 from toan_kernels.reference import convolve
 from toan_kernels.torch.gpbp import relate
 
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
+
 # Each formulation takes query [P, n, d], key [C, K, m, d] and value [C, K, m, c], and returns
 # [P, n, C, c] with whatever strides it gets for free.
 
@@ -47,6 +49,13 @@ def _sdpa_pairs(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     aligned = F.scaled_dot_product_attention(rows, keys, values)
     aligned = aligned.transpose(1, 2)
     return aligned if key.shape[1] == 1 else aligned.unflatten(2, key.shape[:2]).mean(3)
+
+
+def conv_product(left: Tensor, right: Tensor) -> Tensor:
+    """left [R, d] times right [M, d] transposed, as a 1x1 conv in oneDNN: on some CPUs that beats
+    the BLAS. `conv2d` would go back to the BLAS on one thread."""
+    maps, weight = left[None, None].movedim(-1, 1), right[:, :, None, None]
+    return torch.mkldnn_convolution(maps, weight, None, (0, 0), (1, 1), (1, 1), 1)[0, :, 0].T
 
 
 def _gemm(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MAXSIM_TOKENS = 32  # ColBERT's queries. With 64 or more, version 0.1.0 gave wrong sums or crashed
+
 
 def faiss(query: Tensor, key: Tensor, k: int, euclidean: bool) -> tuple[Tensor, Tensor]:
     """Its exact search, which needs no index -> values and indices [P, C, n, k]."""
@@ -28,5 +30,6 @@ def maxsim(query: Tensor, key: Tensor) -> Tensor:
     """The sum of a query's best dot products in each class, and no indices -> [P, C]."""
     import maxsim_cpu
 
-    sums = [maxsim_cpu.maxsim_scores(tokens, key.numpy()) for tokens in query.numpy()]
-    return torch.from_numpy(np.stack(sums))
+    parts = query.split(MAXSIM_TOKENS, 1)
+    sums = [[maxsim_cpu.maxsim_scores(x, key.numpy()) for x in part.numpy()] for part in parts]
+    return torch.from_numpy(np.sum(sums, 0))
