@@ -47,21 +47,36 @@ def catalog_of(classes):
 
 def icc_profile(gamma, primaries=None):
     """A minimal ICC profile: RGB with these XYZ primaries, or else grey."""
-
-    def xyz(values):
-        return b"XYZ " + bytes(4) + struct.pack(">3i", *(round(v * 65536) for v in values))
-
-    white = xyz((0.9642, 1, 0.8249))
     curve = b"curv" + bytes(4) + struct.pack(">IH2x", 1, round(gamma * 256))
-    tags = {b"wtpt": white} if primaries else {b"wtpt": white, b"kTRC": curve}
-    for channel, primary in zip((b"r", b"g", b"b"), primaries or (), strict=False):
-        tags |= {channel + b"XYZ": xyz(primary), channel + b"TRC": curve}
+    if primaries is None:
+        return _profile(b"mntrGRAYXYZ ", {b"kTRC": curve})
+    tags = {}
+    for channel, primary in zip((b"r", b"g", b"b"), primaries, strict=True):
+        tags |= {channel + b"XYZ": _xyz(primary), channel + b"TRC": curve}
+    return _profile(b"mntrRGB XYZ ", tags)
+
+
+def grey_ink_profile():
+    """A CMYK profile in which the three coloured inks print a middle grey."""
+    white, grey, black = (bytes([lightness, 128, 128]) for lightness in (255, 128, 0))
+    corners = white + black + (grey + black) * 7  # in Lab; K changes fastest
+    identity = struct.pack(">9i", *(65536 * np.eye(3, dtype=int).ravel()))
+    ramp = bytes(range(256))
+    table = b"mft1" + bytes(4) + bytes([4, 3, 2, 0]) + identity + ramp * 4 + corners + ramp * 3
+    return _profile(b"prtrCMYKLab ", {b"A2B0": table})
+
+
+def _xyz(values):
+    return b"XYZ " + bytes(4) + struct.pack(">3i", *(round(value * 65536) for value in values))
+
+
+def _profile(kind, tags):
+    """`kind` is the header's device class, colour space and connection space."""
+    white = _xyz((0.9642, 1, 0.8249))
+    tags = {b"wtpt": white, **tags}
     table, offset = struct.pack(">I", len(tags)), 132 + 12 * len(tags)
     for name, content in tags.items():
         table += struct.pack(">4sII", name, offset, len(content))
         offset += len(content)
-    space = b"RGB " if primaries else b"GRAY"
-    header = struct.pack(
-        ">I4xI4s4s4s12x4s28x", offset, 0x02100000, b"mntr", space, b"XYZ ", b"acsp"
-    )
-    return (header + white[8:]).ljust(128, b"\0") + table + b"".join(tags.values())
+    header = struct.pack(">I4xI12s12x4s28x", offset, 0x02100000, kind, b"acsp") + white[8:]
+    return header.ljust(128, b"\0") + table + b"".join(tags.values())

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageCms
 
-from tests.data.samples import icc_profile, noise, save
+from tests.data.samples import grey_ink_profile, icc_profile, noise, save
 from toan.data import read_image
 
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
@@ -35,6 +35,12 @@ def test_a_wide_gamut_export_reads_as_its_srgb_original(tmp_path, format):
 def test_linear_grey_is_as_bright_as_a_viewer_shows_it(tmp_path):
     path = save(Image.new("L", (4, 4), 55), tmp_path / "a.png", icc_profile=icc_profile(1))
     assert np.abs(read_image(path, 2).astype(int) - 128).max() <= 1  # sRGB's 128 is 0.216
+
+
+def test_inks_have_the_colours_of_their_profile(tmp_path):
+    cyan = Image.new("CMYK", (8, 8), (255, 0, 0, 0))
+    path = save(cyan, tmp_path / "a.jpg", "JPEG", icc_profile=grey_ink_profile())
+    assert np.abs(read_image(path, 2).astype(int) - 119).max() <= 2  # a lightness of 50
 
 
 def test_transparency_stays_white(tmp_path):

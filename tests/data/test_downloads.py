@@ -5,6 +5,7 @@ import hashlib
 import io
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -115,6 +116,15 @@ def test_a_failed_download_leaves_nothing_and_can_be_repeated(tmp_path, server, 
     assert left_in(tmp_path) == []
     server.files, server.cut_at = ARCHIVES, None
     assert open_dataset(download("cub", tmp_path)).classes == ("001.Wren",)
+
+
+def test_downloads_at_once_fetch_once_and_each_gets_the_whole_set(tmp_path, server):
+    def classes(_):
+        return open_dataset(download("dogs", tmp_path), crop=True).classes
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(classes, range(4))) == [("n01-pug",)] * 4
+    assert sorted(server.requests) == ["/annotation.tar", "/images.tar"]
 
 
 def test_an_archive_that_is_already_there_is_verified_and_used(tmp_path, server):

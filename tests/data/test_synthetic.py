@@ -1,3 +1,4 @@
+import os
 import random
 from itertools import combinations
 
@@ -24,6 +25,15 @@ def test_the_seed_decides_the_set_and_it_can_be_written_again(tmp_path, monkeypa
     monkeypatch.setattr(synthetic, "IMAGES", 1)
     first, other, again = (load(write_synthetic(tmp_path, seed)).fingerprint for seed in (0, 1, 0))
     assert first == again != other
+
+
+def test_writing_the_set_again_touches_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(synthetic, "CLASSES", 2)
+    monkeypatch.setattr(synthetic, "IMAGES", 1)
+    photo = write_synthetic(tmp_path) / "synthetic_01" / "00.jpg"
+    os.utime(photo, (0, 0))
+    write_synthetic(tmp_path)
+    assert photo.stat().st_mtime == 0
 
 
 def test_any_two_species_differ_in_three_colours():

@@ -27,9 +27,10 @@ def list_images(folder: str | os.PathLike[str], on_error: OnError = None) -> lis
 
 
 def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
-    """Return the images of each subfolder by its name, sorted. Empty classes are kept.
+    """Return the images of each subfolder by its name, sorted.
 
-    So is a broken link, as a class without images. A link gives no class another one's folder.
+    An empty folder and a broken link are classes without images. A link to another class's folder
+    is left out.
     """
     root = Path(folder)
     owners: dict[Path, Path] = {}
@@ -77,9 +78,13 @@ class _Walk:
     """Visits each real folder once, on behalf of the class that it belongs to."""
 
     def __init__(self, root: Path, owners: dict[Path, Path], on_error: OnError) -> None:
-        self.owners, self.on_error = owners, on_error  # a class's real folder -> its path in root
-        self.above = {_real(root)} | {up for real in (_real(root), *owners) for up in real.parents}
-        self.visited: dict[Path, Path] = {}
+        self.on_error = on_error
+        self.owners = owners  # a class's real folder -> its path in root
+        # A link to one of these would take in the whole data set.
+        self.above = {_real(root), *_real(root).parents}
+        for real in owners:
+            self.above.update(real.parents)
+        self.visited: dict[Path, Path] = {}  # a real folder -> the path by which it was reached
 
     def images(self, folder: Path, owner: Path) -> Iterator[Path]:
         if not self._enters(folder, owner):
@@ -99,18 +104,20 @@ class _Walk:
                 yield path
 
     def _enters(self, folder: Path, owner: Path) -> bool:
+        """Whether the class `owner` gets this folder's images. A warning names any loss."""
         real = _real(folder)
-        nearest = next((self.owners[up] for up in (real, *real.parents) if up in self.owners), None)
+        enclosing = [self.owners[path] for path in (real, *real.parents) if path in self.owners]
         if os.path.islink(folder) and not os.path.exists(folder):
             _leave_out(folder, f"is a broken link to {os.readlink(folder)}")
-        elif nearest not in (None, owner):
-            _leave_out(folder, f"belongs to the class {os.path.basename(str(nearest))!r}")
-        elif nearest is None and real in self.above:
+        elif enclosing and enclosing[0] != owner:
+            _leave_out(folder, f"belongs to the class {enclosing[0].name!r}")
+        elif not enclosing and real in self.above:
             _leave_out(folder, "leads to a folder above")
-        elif (first := self.visited.setdefault(real, folder)) == folder:
+        elif real not in self.visited:
+            self.visited[real] = folder
             return True
-        elif not first.is_relative_to(owner):
-            _leave_out(folder, f"is the same folder as {first}")
+        elif not self.visited[real].is_relative_to(owner):
+            _leave_out(folder, f"is the same folder as {self.visited[real]}")
         return False
 
 

@@ -186,7 +186,8 @@ def is_image(path: Path) -> bool:
     try:
         with open_image(path):
             return path.suffix.lower() not in RAW_SUFFIXES
-    except InputError as error:  # one that is too large is listed, so that reading it names it
+    except InputError as error:
+        # A photo past the size limit is listed, so that the user gets an error and not a gap.
         return isinstance(error.__cause__, Image.DecompressionBombError)
 
 

@@ -57,10 +57,11 @@ def _catalog(root: Path, classes: ByName[Path], own_split: Path | None = None) -
 def _part_folders(root: Path) -> Catalog | None:
     """train/, val/ and test/ divide either the classes, or the images of each class."""
     folders = {part: folder for part in PARTS if (folder := part_folder(root, part))}
-    unlabelled = "test" not in folders and os.path.isdir(root / "test")
-    if "train" not in folders or len(folders) + unlabelled < 2:
+    has_unlabelled_test = "test" not in folders and os.path.isdir(root / "test")
+    has_second_part = len(folders) > 1 or has_unlabelled_test
+    if "train" not in folders or not has_second_part:
         return None
-    if unlabelled:
+    if has_unlabelled_test:
         warnings.warn(f"left out {root / 'test'}: its images are in no class folders", stacklevel=3)
     parts = {part: list_classes(folder) for part, folder in folders.items()}
     classes = ByName(group for part in parts.values() for group in part.items())
@@ -70,18 +71,18 @@ def _part_folders(root: Path) -> Catalog | None:
 
 def _class_folders(root: Path, split: object) -> Catalog:
     classes = list_classes(root)
-    held = [name for name, paths in classes.items() if paths]
-    if held and [name.lower() for name in held] != ["images"]:
+    with_images = [name for name, paths in classes.items() if paths]
+    if with_images and [name.lower() for name in with_images] != ["images"]:
         return _catalog(root, ByName(classes.items()))
 
     # The images are in one folder, and split files beside it or elsewhere say what they are.
-    images = root / held[0] if held else root
+    images = root / with_images[0] if with_images else root
     own_split = root if find_listing(root, "train") else None
-    if held and any(map(os.path.isdir, visible(images))):
+    if with_images and any(map(os.path.isdir, visible(images))):
         return _catalog(root, ByName(list_classes(images).items()), own_split)
     given = user_path(split) if isinstance(split, str | os.PathLike) else None
     for folder in (root, given):
-        if folder and os.path.isdir(folder) and (labelled := _label(images, folder)):
+        if folder and os.path.isdir(folder) and (labelled := _labelled_by_csv(images, folder)):
             return _catalog(root, labelled, folder)
     raise InputError(
         f"{root} has no class folders with images; expected {root / 'CLASS' / 'photo.jpg'}, or "
@@ -89,16 +90,19 @@ def _class_folders(root: Path, split: object) -> Catalog:
     )
 
 
-def _label(images: Path, folder: Path) -> ByName[Path]:
+def _labelled_by_csv(images: Path, folder: Path) -> ByName[Path]:
     """Group the files of `images` as the CSV files of `folder` label them."""
-    found = {compose_accents(path.name): path for path in list_images(images)}
+    paths = {compose_accents(path.name): path for path in list_images(images)}
     labels: dict[str, str] = {}
-    for file in (find_listing(folder, part) for part in PARTS):
-        for label, image in read_listing(file) if file and file.suffix.lower() == ".csv" else ():
+    for part in PARTS:
+        file = find_listing(folder, part)
+        if file is None or file.suffix.lower() != ".csv":
+            continue
+        for label, image in read_listing(file):
             name = compose_accents(PureWindowsPath(image).name)
             if not name:
                 raise InputError(f"{file} has a row of {label!r} with no filename")
             if labels.setdefault(name, canonical(label)) != canonical(label):
                 raise InputError(f"{file} labels {name} {label!r}, but it is also {labels[name]!r}")
     # A missing file keeps its place, so that it is named if its class is used.
-    return ByName((labels[name], [found.get(name, images / name)]) for name in sorted(labels))
+    return ByName((labels[name], [paths.get(name, images / name)]) for name in sorted(labels))

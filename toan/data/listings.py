@@ -43,7 +43,7 @@ def find_listing(folder: Path, part: str) -> Path | None:
 
 
 def part_folder(root: Path, part: str) -> Path | None:
-    """A part's folder of class folders. One with images of its own is a class of that name."""
+    """A part's folder of class folders. A folder `train` that holds images is a class instead."""
     for folder in (root / entry.name for entry in visible(root)):
         if folder.name.lower() in PART_NAMES[part] and os.path.isdir(folder):
             entries = visible(folder)
@@ -70,16 +70,15 @@ def read_listing(file: Path) -> list[Row]:
 
 def _csv_rows(file: Path, text: str) -> list[Row]:
     # Spreadsheets save with semicolons where the decimal mark is a comma.
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
+    first_line = text.lstrip().partition("\n")[0]
+    delimiter = max(",;\t", key=first_line.count)
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     table = [(reader.line_num, row) for row in reader if "".join(row).strip()]
     if not table:
         return []
     header = [cell.strip().lower() for cell in table[0][1]]
-    label, image = (
-        next((name for name in names if name in header), "")
-        for names in (LABEL_COLUMNS, IMAGE_COLUMNS)
-    )
+    label = next((name for name in LABEL_COLUMNS if name in header), "")
+    image = next((name for name in IMAGE_COLUMNS if name in header), "")
     if not label:
         raise InputError(
             f"{file} starts with {','.join(table[0][1])!r}; expected the header 'filename,label' "

@@ -1,4 +1,4 @@
-"""The splits whose classes are published. They go by number, which every copy's names keep."""
+"""The published splits, as class numbers: copies of a data set differ in names, not numbers."""
 
 import re
 from dataclasses import dataclass

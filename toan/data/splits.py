@@ -57,7 +57,7 @@ class Split:
 
     @property
     def folder(self) -> str | None:
-        """The folder of files that it was read from, as that was named then."""
+        """The folder of split files that the split was read from, if any."""
         return self.source.removeprefix(FILES_IN) if self.source.startswith(FILES_IN) else None
 
 
@@ -170,6 +170,7 @@ def _read_part(catalog: Catalog, folder: Path, part: str) -> tuple[str, ...]:
 def _match(catalog: Catalog, where: str, labels: list[str]) -> tuple[str, ...]:
     """The class that each label stands for: by name, or else by number, with any leading zeros."""
     names = {**catalog.ids, **{_key(name): name for name in catalog.classes}}
+    # A number stands for a class only if no other class has it, as "7" and "007" both would.
     numbers = [(key.lstrip("0"), name) for key, name in names.items() if key.isdecimal()]
     claims = Counter(number for number, _ in set(numbers))
     by_number = {number: name for number, name in numbers if claims[number] == 1}

@@ -1,5 +1,6 @@
 """Draws the demo's synthetic birds: one body plan, with species that differ in small parts."""
 
+import io
 import math
 import os
 import random
@@ -11,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFilter
 
 from toan.data.folders import visible
 from toan.errors import InputError
-from toan.files import user_path
+from toan.files import locked, user_path
 
 CLASSES = 48  # 29 for training, 7 for validation and 12 for testing under the default split
 IMAGES = 24  # enough for 5 shots and 15 queries
@@ -50,10 +51,16 @@ def write_synthetic(folder: str | os.PathLike[str], seed: int = 0) -> Path:
     if folder.exists() and any(entry.name not in names for entry in visible(folder)):
         raise InputError(f"{folder} already holds other files; choose a new folder")
     rng = random.Random(seed)
-    for name, species in zip(names, _invent_species(rng), strict=True):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        for number in range(IMAGES):
-            _photograph(species, rng).save(folder / name / f"{number:02}.jpg", quality=92)
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / "synthetic"):
+        for name, species in zip(names, _invent_species(rng), strict=True):
+            (folder / name).mkdir(exist_ok=True)
+            for number in range(IMAGES):
+                _photograph(species, rng).save(jpeg := io.BytesIO(), "JPEG", quality=92)
+                path = folder / name / f"{number:02}.jpg"
+                # A file that is right stays untouched, as another command may be reading it.
+                if not path.exists() or path.read_bytes() != jpeg.getvalue():
+                    path.write_bytes(jpeg.getvalue())
     return folder
 
 
