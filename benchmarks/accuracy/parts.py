@@ -13,7 +13,7 @@ import torch
 import toan
 from toan import runs
 from toan.data.splits import PARTS
-from toan.training.settings import FAST_LR
+from toan.training.recipes.short import SCRATCH_LR
 
 # RelationNet has GPBP's comparator and no product, so it shows which of the two helps.
 HEADS = {
@@ -40,7 +40,7 @@ def measure(name: str, seed: int, args: argparse.Namespace) -> list[float] | Non
     if any(p.requires_grad for p in model.parameters()):
         settings = {"recipe": "fast", "episodes": args.episodes, "seed": seed, "val_episodes": 0}
         out = args.out / f"{name}-{seed}"
-        toan.train(model, args.data, out=out, split=split, resume=True, lr=FAST_LR, **settings)
+        toan.train(model, args.data, out=out, split=split, resume=True, lr=SCRATCH_LR, **settings)
     elif seed:
         return None
     test = {"split": split, "queries": QUERIES, "episodes": args.test_episodes}

@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import signal
 from typing import NamedTuple
 
 import numpy as np
@@ -76,6 +77,22 @@ def assert_same_training(run, expected):
     assert (run / runs.WEIGHTS).read_bytes() == (expected / runs.WEIGHTS).read_bytes()
     ours, theirs = (runs.read_tensors(r / "checkpoint.safetensors")[0] for r in (run, expected))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def keywords(**changes):
+    """`toan.train`'s keywords for a run of a few episodes."""
+    short = {"ways": 3, "queries": 2, "episodes": 6, "val_episodes": 4, "log_every": 1}
+    return {**short, "device": "cpu", **changes}
+
+
+def stop_after(episode):
+    """An `on_log` that presses Ctrl-C, so the step after this episode's is the last."""
+
+    def on_log(metrics):
+        if metrics["episode"] == episode:
+            signal.raise_signal(signal.SIGINT)
+
+    return on_log
 
 
 def start_process(target, *args):

@@ -20,15 +20,15 @@ from toan.training.processes import Processes
 from toan.training.settings import Settings
 from toan.training.step import TrainStep
 
-FAST = {"recipe": "fast", "pretrain": 2, "episodes": 8}
+FAST = {"recipe": "fast", "pretrain": 2, "episodes": 9}
 PAIRS = {"recipe": "pairs", "episodes": 100}
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-def make_sampler(data, device):
+def make_sampler(data, device, size=SIZE):
     catalog = open_dataset(data)
-    sampler = EpisodeSampler(load_images(catalog, catalog.classes, SIZE), 3, 2, 2, 0, device)
+    sampler = EpisodeSampler(load_images(catalog, catalog.classes, size), 3, 2, 2, 0, device)
     if not sampler.resident:  # sample as on a GPU
         sampler.images = torch.tensor(sampler.images)
     return sampler
@@ -39,7 +39,8 @@ def make_step(data, device, name="toan", **settings):
     options = {"bilinear_dim": 16} if name == "toan" else {}
     model = create_model(name, image_size=SIZE, **options).to(device)
     settings = Settings(halve_every=2, **settings)
-    return TrainStep(model, make_sampler(data, device), settings, Processes())
+    sampler = make_sampler(data, device, settings.resize or SIZE)
+    return TrainStep(model, sampler, settings, Processes())
 
 
 class Launches(TorchDispatchMode):
@@ -69,6 +70,9 @@ class Launches(TorchDispatchMode):
         *((name, {}, (0, 5)) for name in MODELS),
         *(("toan", FAST, episodes) for episodes in [(0, 1), (2, 5)]),
         *(("bitomm", PAIRS, episodes) for episodes in [(0, 1), (98, 99)]),
+        ("bitomm", {**PAIRS, "multi_shot_weight": 1, "augment": False}, (0, 1)),
+        ("toan", PAIRS, (0, 1)),
+        ("protonet", {"resize": SIZE + 4}, (0, 1)),
     ],
 )
 def test_a_step_makes_no_host_sync_and_has_static_shapes(
@@ -83,9 +87,11 @@ def test_a_step_makes_no_host_sync_and_has_static_shapes(
         recordings.append(launches.calls)
     first, second = recordings
     assert len(first) > 100
-    # Only the episode's number and the learning rate, set before the replay, may differ.
-    assert [func for func, _ in first[:2]] == [torch.ops.aten.fill_.Scalar] * 2
-    assert first[2:] == second[2:]
+    # Only the episode's number and the learning rates, set before the replay, may differ.
+    learner = step.learners[step.stage_of(episodes[0]).objective]
+    fills = 1 + len(learner.optimizer.param_groups)
+    assert [func for func, _ in first[:fills]] == [torch.ops.aten.fill_.Scalar] * fills
+    assert first[fills:] == second[fills:]
 
 
 @pytest.fixture
@@ -94,32 +100,32 @@ def traced_graphs(monkeypatch):
 
     def capture(function, device, warmup):
         function()
-        # Reading a value is an error, but on the CPU alone the loss checks its labels' range.
-        testing = not torch.is_grad_enabled()
-        trace = make_fx(lambda: function(), _error_on_data_dependent_ops=testing)()
+        trace = make_fx(lambda: function())()  # in which reading a value is an error
         return torch.no_grad()(trace)
 
+    monkeypatch.setattr("toan.models.base.check_pixels", lambda *_: None)  # only a CPU's are read
     monkeypatch.setattr(graphs, "available", lambda device: True)
     monkeypatch.setattr(graphs, "capture", capture)
     monkeypatch.setattr(evaluation, "GRAPH_EPISODES", 2)
 
 
-def after_steps(step, captured):
+def after_steps(step, captured, steps=4):
     stride = step.settings.episodes_per_step
     step(0)  # as in a resumed run, there is state for the warm-up to spoil
     if captured:
         step.capture()
-    for episode in range(stride, 4 * stride, stride):
+    for episode in range(stride, steps * stride, stride):
         step(episode)
     return step.state() | {"totals": step.totals}
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"episodes_per_step": 2}, FAST, {**PAIRS, "name": "bitomm", "episodes": 3}]
+    "settings", [{}, {"episodes_per_step": 2}, FAST, {**PAIRS, "name": "bitomm", "episodes": 9}]
 )
 def test_a_replayed_step_equals_an_eager_one(data, traced_graphs, settings):
     eager, replayed = (
-        after_steps(make_step(data, "cpu", **settings), captured) for captured in (False, True)
+        after_steps(make_step(data, "cpu", **settings), captured, steps=9)
+        for captured in (False, True)
     )
     torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
 

@@ -13,10 +13,12 @@ from PIL import Image
 from tests.models.episodes import small
 from tests.training.helpers import PAIRS, assert_same_training, read_metrics, write_classes
 from toan.data import EpisodeSampler, load_images, open_dataset
-from toan.models import create_model
+from toan.models import MODELS, create_model
 from toan.training import objectives
 from toan.training.augment import compress, roughen
+from toan.training.batches import Batches, Crops
 from toan.training.processes import Processes
+from toan.training.recipes import RECIPES, Start
 from toan.training.settings import Settings
 from toan.training.step import TrainStep
 
@@ -26,35 +28,65 @@ def pairs(toan, data, tmp_path):
     return lambda *args: toan("train", data, "--out", tmp_path / "run", *PAIRS, *args)
 
 
-def sampler_of(folder, size, ways, queries):
+def sampler_of(folder, size, ways, queries, shots=1):
     catalog = open_dataset(folder)
-    return EpisodeSampler(load_images(catalog, catalog.classes, size), ways, 1, queries, 0)
+    return EpisodeSampler(load_images(catalog, catalog.classes, size), ways, shots, queries, 0)
 
 
-def test_the_loss_is_that_of_every_one_shot_episode_in_the_batch(data):
-    model = small("bitomm", image_size=24).double()
-    objective = objectives.AllPairs(model, sampler_of(data, 24, 4, 2), seed=0).eval()
-    images, classes = objective.batch(torch.tensor(3), scale=1)
-    loss, accuracy = objective(images.double(), classes)
+def grid_of(sampler, episode):
+    return Batches(sampler, 0, 24, False).grid(torch.tensor(episode), Crops(24, 1))
+
+
+@pytest.mark.parametrize(("name", "in_one_pass"), [("bitomm", True), ("dn4", False)])
+def test_the_loss_is_that_of_every_one_shot_episode_in_the_batch(data, name, in_one_pass):
+    model, sampler = small(name, image_size=24).double(), sampler_of(data, 24, 4, 2)
+    objective = objectives.AllPairs(model, sampler, multi_shot_weight=1).eval()
+    assert objective.in_one_pass == in_one_pass
+    images, classes, keys = grid_of(sampler, 3)
+    loss, accuracy = objective(images.double(), classes, keys)
 
     grid, labels = images.double().unflatten(0, (4, 3)), torch.arange(4).repeat(6)
     columns = itertools.permutations(range(3), 2)
     logits = torch.cat([model(grid[:, s, None], None, grid[:, q]) for s, q in columns])
-    named = objective.classifier(model.embed(model.encode(images))[1])
+    maps = model.encode(images)
+    summaries = model.embed(maps)[1] if in_one_pass else objectives.root_mean_square(maps)
     expected = F.cross_entropy(logits, labels)
-    expected += F.cross_entropy(named, classes, label_smoothing=objectives.LABEL_SMOOTHING)
+    expected += F.cross_entropy(
+        objective.classifier(summaries), classes, label_smoothing=objectives.LABEL_SMOOTHING
+    )
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(accuracy, (logits.argmax(1) == labels).float().mean())
 
 
-def test_a_batch_has_the_right_classes_when_their_sizes_differ(tmp_path, monkeypatch):
+def test_more_shots_add_the_loss_of_episodes_with_that_many(data):
+    model, sampler = small("bitomm", image_size=24).double(), sampler_of(data, 24, 3, 2, shots=3)
+    objective = objectives.AllPairs(model, sampler, multi_shot_weight=0.5).eval()
+    images, classes, keys = grid_of(sampler, 0)
+    with_them = objective(images.double(), classes, keys)[0]
+    objective.multi_shot_weight = 0
+    without = objective(images.double(), classes, keys)[0]
+
+    grid, labels = images.double().unflatten(0, (3, 5)), torch.arange(3).repeat_interleave(2)
+    episodes = [([0, 1, 2], [3, 4]), ([3, 4, 0], [1, 2])]
+    logits = torch.cat([model(grid[:, s], None, grid[:, q].flatten(0, 1)) for s, q in episodes])
+    torch.testing.assert_close(with_them - without, 0.5 * F.cross_entropy(logits, labels.repeat(2)))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_takes_the_recipe(data, name):
+    model = small(name, image_size=24)
+    settings = Settings("pairs", episodes=1, multi_shot_weight=1)
+    step = TrainStep(model, sampler_of(data, 24, 2, 1, shots=2), settings, Processes())
+    step(0)
+    assert step.is_finite()
+    assert all(p.grad is not None for p in model.encoder.parameters())
+
+
+def test_a_batch_has_the_right_classes_when_their_sizes_differ(tmp_path):
     for name, count in [("a", 2), ("b", 7), ("c", 3)]:
         write_classes(tmp_path, [name], count, seed=count)
     sampler = sampler_of(tmp_path, 24, 2, 1)
-    monkeypatch.setattr(objectives, "augment", lambda pixels, *_: pixels)
-    objective = objectives.AllPairs(create_model("bitomm", image_size=24), sampler, seed=0)
-    batches = (objective.batch(torch.tensor(e), scale=0.5) for e in range(40))
-    images, classes = map(torch.cat, zip(*batches, strict=True))
+    images, classes, _ = map(torch.cat, zip(*(grid_of(sampler, e) for e in range(40)), strict=True))
     stored = torch.tensor(sampler.image_set.images).movedim(-1, 1) / 255
     rows = (images[:, None] - stored).abs().sum((2, 3, 4)).argmin(1)
     assert rows.unique().tolist() == list(range(12))
@@ -76,7 +108,7 @@ def test_images_grow_unless_the_backbone_is_a_stranger(data, own_backbone):
 
 def test_the_defaults_follow_the_data():
     def defaults(sizes, processes=1, pretrained=False):
-        s = Settings.with_defaults({"recipe": "pairs"}, processes, sizes, pretrained)
+        s = RECIPES["pairs"].settings({"recipe": "pairs"}, Start(sizes, processes, pretrained))
         s.check(processes)
         return s.episodes, s.ways, s.queries
 
@@ -91,7 +123,7 @@ def test_it_learns(data):
     model, settings = create_model("bitomm", image_size=24), Settings("pairs", episodes=60, lr=3e-3)
     step = TrainStep(model, sampler_of(data, 24, 6, 2), settings, Processes())
     objective = step.stages[0].objective
-    unseen = [objective.batch(torch.tensor(episode), scale=1) for episode in range(100, 110)]
+    unseen = [step.stages[-1].batch(torch.tensor(episode)) for episode in range(100, 110)]
     before = sum(objective(*batch)[0].item() for batch in unseen)
     for episode in range(settings.episodes):
         step(episode)
@@ -121,8 +153,8 @@ def test_it_trains_in_bfloat16(pairs, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--model", "toan"], "which toan lacks; use --model bitomm"),
-        (["--halve-every", 2], "--recipe pairs has a cosine schedule"),
+        (["--recipe", "fast", "--multi-shot-weight", 1], "needs --recipe pairs"),
+        (["--halve-every", 2], "--halve-every needs --recipe paper"),
         (["--pretrain", 2], "--pretrain needs --recipe fast"),
     ],
 )

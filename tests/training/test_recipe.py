@@ -18,12 +18,13 @@ from toan import runs
 from toan.data import EpisodeSampler, load_images, open_dataset
 from toan.data.episodes import MASK
 from toan.models import create_model
-from toan.training import objectives
 from toan.training.augment import DRAWS, JITTER, augment, draws
+from toan.training.batches import Batches, Crops
 from toan.training.optimizer import orthogonalise
 from toan.training.processes import Processes
+from toan.training.recipes import RECIPES, Start
+from toan.training.recipes.start import start_as_a_metric
 from toan.training.settings import Settings
-from toan.training.start import start_as_a_metric
 from toan.training.step import TrainStep
 
 MIDDLE = MASK // 2  # the draw that changes nothing
@@ -58,18 +59,13 @@ def test_augment_flips_crops_and_brightens():
     torch.testing.assert_close(augmented(8, brightness=MASK), images * (1 + JITTER))
 
 
-def test_a_batch_of_pretraining_has_the_right_labels(tmp_path, monkeypatch):
+def test_a_batch_of_pretraining_has_the_right_labels(tmp_path):
     """With classes of unequal size."""
     for name, count in [("a", 2), ("b", 7), ("c", 3)]:
         write_classes(tmp_path, [name], count, seed=count)
     images = load_images(open_dataset(tmp_path), ("a", "b", "c"), SIZE)
-    monkeypatch.setattr(objectives, "augment", lambda pixels, *_: pixels)
-    objective = objectives.Classification(
-        create_model(image_size=SIZE, bilinear_dim=16), EpisodeSampler(images, 2, 1, 1, 0), seed=0
-    )
-    batches, labels = map(
-        torch.cat, zip(*(objective.batch(torch.tensor(e)) for e in range(4)), strict=True)
-    )
+    source = Batches(EpisodeSampler(images, 2, 1, 1, 0), 0, SIZE, augmentation=False)
+    batches, labels = source.mixed(torch.tensor(0), Crops(SIZE, 1), count=256)
     stored = torch.tensor(images.images).movedim(-1, 1) / 255
     rows = (batches[:, None] - stored).abs().sum((2, 3, 4)).argmin(1)
     assert rows.unique().tolist() == list(range(12))
@@ -88,7 +84,7 @@ def test_orthogonalise_keeps_the_singular_vectors_and_evens_out_the_values(shape
 def test_each_stage_warms_up_and_anneals():
     settings = Settings(recipe="fast", episodes=3000, pretrain=2000, lr=1)
     for start, end in [(0, 2000), (2000, 3000)]:
-        rates = [settings.learning_rate(e) for e in range(start, end)]
+        rates = [RECIPES["fast"].share_of_rate(settings, e) for e in range(start, end)]
         assert 0 < rates[0] < 0.1
         assert max(rates) == pytest.approx(1, abs=0.01)
         assert rates[len(rates) // 2] == pytest.approx(0.5)
@@ -97,7 +93,9 @@ def test_each_stage_warms_up_and_anneals():
 
 def test_the_defaults_follow_the_data():
     def defaults(sizes, processes=1, pretrained=False, **given):
-        s = Settings.with_defaults({"recipe": "fast", **given}, processes, sizes, pretrained)
+        s = RECIPES["fast"].settings(
+            {"recipe": "fast", **given}, Start(sizes, processes, pretrained)
+        )
         s.check(processes)
         return s.episodes, s.pretrain, s.ways, s.queries
 
@@ -163,7 +161,7 @@ def test_the_smallest_image_that_a_model_takes_can_be_pretrained_on(toan, data, 
     ("flags", "words"),
     [
         (["--recipe", "paper"], "--pretrain needs --recipe fast"),
-        (["--halve-every", 2], "cosine schedule"),
+        (["--halve-every", 2], "--halve-every needs --recipe paper"),
         (["--pretrain", 4], "must be below 4"),
         (["--pretrain", 0], "needs a trained encoder"),
         (["--pretrain", 3, "--episodes-per-step", 2], "--pretrain must be a multiple"),

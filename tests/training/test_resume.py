@@ -5,12 +5,14 @@ import io
 import itertools
 import multiprocessing
 import os
+import random
 import resource
 import shutil
 import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -25,7 +27,7 @@ from tests.training.helpers import (
 )
 from toan import runs
 from toan.cli import main
-from toan.models import FewShotModel
+from toan.models import TOAN
 from toan.training.step import TrainStep
 from toan.training.writer import RunWriter
 
@@ -167,12 +169,12 @@ def test_a_signal_in_the_last_save_is_not_lost(train, monkeypatch):
 def test_a_model_that_draws_random_numbers_resumes_alike(
     train, after_episode, tmp_path, monkeypatch
 ):
-    loss = FewShotModel.loss_and_logits
-    monkeypatch.setattr(
-        FewShotModel,
-        "loss_and_logits",
-        lambda self, support, *rest: loss(self, support * torch.rand_like(support), *rest),
-    )
+    criterion = TOAN.criterion
+
+    def noisy(self, logits, labels):
+        return criterion(self, logits * torch.rand(()) * random.random() * np.random.rand(), labels)
+
+    monkeypatch.setattr(TOAN, "criterion", noisy)
     train("--out", tmp_path / "whole").ok()
     after_episode(3, lambda step: signal.raise_signal(signal.SIGINT))
     train().fails("interrupted", status=130)
@@ -214,7 +216,7 @@ def test_resuming_with_other_images_says_so(toan, stopped, data, tmp_path, part)
     copy = shutil.copytree(data, tmp_path / "copy")
     folder = copy / runs.read_config(stopped)["split"][part][0]
     shutil.copy(folder / "0.png", folder / "1.png")
-    toan("train", copy, "--out", stopped, "--resume", *TINY).fails(f"images of the {part} classes")
+    toan("train", copy, "--out", stopped, "--resume", *TINY).fails(f"{part} classes", "began with")
 
 
 def test_resuming_on_another_back_end_warns(train, stopped):

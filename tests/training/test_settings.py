@@ -52,12 +52,13 @@ def test_a_rate_that_float32_cannot_hold(train, rate):
 def test_the_split_seed(toan, train, data, tmp_path):
     def split_of(*flags):
         run = tmp_path / "-".join(map(str, flags))
-        remarks = train("--out", run, "--episodes", 1, "--val-episodes", 0, *flags).ok().err
-        return runs.read_config(run)["split"], "--split-seed" in remarks, run
+        train("--out", run, "--episodes", 1, "--val-episodes", 0, *flags).ok()
+        return runs.read_config(run)["split"], run
 
-    drawn, told, old = split_of("--seed", 1)
-    fixed, told_again, run = split_of("--seed", 2, "--split-seed", 1)
-    assert (drawn, told, told_again) == (fixed, True, False)
+    assert split_of("--seed", 1)[0] == split_of("--seed", 2)[0] == split_of("--split-seed", 0)[0]
+    drawn, old = split_of("--seed", 1, "--split-seed", 1)
+    fixed, run = split_of("--seed", 2, "--split-seed", 1)
+    assert drawn == fixed
     assert drawn["test"] != split_of("--seed", 1, "--split-seed", 2)[0]["test"]
 
     edit(old, lambda config: config["split"].pop("seed"))  # as the first release wrote it
@@ -90,7 +91,7 @@ def test_a_new_heads_options_become_flags(toan, data, tmp_path, monkeypatch):
 
     train = ("train", data, "--out", tmp_path / "run", "--image-size", SIZE, "--episodes", 1)
     train += (*EPISODE, "--model", "tempered")
-    toan(*train, "--groups", 2).fails("tempered has no option 'groups'")
+    toan(*train, "--groups", 2).fails("Tempered has no option 'groups'")
     toan(*train, "--temperature", 0.5, "--no-squared").ok()
     model = runs.load(tmp_path / "run")
     assert (model.temperature, model.power) == (0.5, 1)

@@ -20,17 +20,18 @@ from tests.training.helpers import (
 from toan import runs
 from toan.data import EpisodeSampler, load_images, open_dataset
 from toan.models import MODELS, create_model
+from toan.training.recipes import RECIPES, Start
 from toan.training.settings import Settings
 from toan.training.step import TrainStep
 
 
 def test_defaults_are_the_papers_protocol():
-    settings = Settings.with_defaults({}, processes=1)
-    assert settings == Settings()
+    settings = RECIPES["paper"].settings({}, Start())
+    assert settings == Settings(augment=False)
     protocol = dict(ways=5, shots=1, queries=15, episodes=300_000, episodes_per_step=1, clip=0.5)
     assert asdict(settings).items() >= protocol.items()
-    rates = [settings.learning_rate(e) for e in (0, 99_999, 100_000, 299_999)]
-    assert rates == [1e-3, 1e-3, 5e-4, 2.5e-4]
+    rates = [RECIPES["paper"].share_of_rate(settings, e) for e in (0, 99_999, 100_000, 299_999)]
+    assert (settings.lr, rates) == (1e-3, [1, 1, 0.5, 0.25])
 
 
 @pytest.mark.parametrize(("clip", "per_step"), [(0.01, 1), (0, 2)])
@@ -190,7 +191,7 @@ def test_a_missing_data_set_leaves_an_empty_out_folder_usable(toan, train, tmp_p
 
 def test_a_small_validation_class_is_named_before_training(toan, data, tmp_path):
     copy = shutil.copytree(data, tmp_path / "copy")
-    write_classes(copy, ["c16"], images=2)
+    write_classes(copy, ["c16"], images=2, seed=1)
     split = write_split(tmp_path / "split", train=range(6), val=[6, 7, 16], test=[8, 9])
     result = toan("train", copy, "--out", tmp_path / "run", "--split", split, *TINY)
     result.fails("val classes", "'c16' has 2")

@@ -10,7 +10,7 @@ from toan.cli import demo, download, evaluate, export, plot, predict, reproduce,
 from toan.cli.memory import out_of_memory
 from toan.errors import InputError
 from toan.runtime.console import remark
-from toan.training.loop import Stopped
+from toan.training.writer import Stopped
 
 COMMANDS = (train, evaluate, table, predict, plot, reproduce, export, download, demo)
 

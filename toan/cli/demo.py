@@ -3,6 +3,7 @@
 import argparse
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,8 +16,7 @@ from toan.files import replacing
 from toan.prediction import photos, report
 from toan.prediction.classifier import Classifier
 from toan.runtime.compute import Compute
-from toan.training.loop import train
-from toan.training.plan import Request
+from toan.training.api import train
 from toan_kernels.backends import why_not
 
 EPISODES = 300
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> None:
 
     # A small folder gets smaller episodes.
     catalog = open_dataset(data)
-    split = resolve_split(catalog, None, seed=0)
+    split = resolve_split(catalog, None)
     ways = min(WAYS, len(split.train), len(split.test))
     size, name = min((len(files), name) for name, files in catalog.files.items())
     if size < 2:
@@ -51,17 +51,17 @@ def run(args: argparse.Namespace) -> None:
     # A named back end raises where auto would fall back to plain PyTorch.
     compute = Compute("triton", "cuda") if _has_fast_gpu() else Compute("cpu", "cpu")
     out = next(folder for n in count(1) if not (folder := args.out / f"demo-{n}").exists())
-    training = {"ways": ways, "queries": queries, "episodes": episodes}
-    progress = train(Request(data, {"bilinear_dim": BILINEAR_DIM}, training), out, compute)
-    assert progress is not None
+    common: dict[str, Any] = {"ways": ways, "queries": queries}
+    common |= {"backend": compute.backend, "device": compute.device}
+    trained = train("toan", data, out=out, bilinear_dim=BILINEAR_DIM, episodes=episodes, **common)
+    assert trained is not None
     print(
-        f"Trained {out} for {episodes:,} episodes in {progress.seconds:.0f} s, "
+        f"Trained {out} for {episodes:,} episodes in {trained.seconds:.0f} s, "
         f"on the {compute.backend} back end.",
         flush=True,
     )
 
-    test = {"ways": ways, "queries": queries, "episodes": min(episodes, TEST_EPISODES)}
-    print(evaluate(out, data, backend=compute.backend, device=compute.device, **test))
+    print(evaluate(out, data, episodes=min(episodes, TEST_EPISODES), **common))
     print(f"Guessing scores {100 / ways:.0f}%.")
     if args.data is None:
         print("These images are synthetic, so this accuracy says nothing about real photos.")

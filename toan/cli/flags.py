@@ -51,7 +51,8 @@ def add_option(
     checked: bool = True,
 ) -> None:
     """A flag that is None unless given. `default` is for the help, where the option's won't do."""
-    default = default or (None if option.kind is bool else option.default)
+    if default is None and option.kind is not bool:
+        default = option.default
     text = option.help + ("" if default is None else f" ({default})")
     how: dict[str, Any] = {"type": option.kind, "metavar": "N"}
     if option.choices:

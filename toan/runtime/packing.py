@@ -80,12 +80,3 @@ def without_extra_state(tensors: Mapping[str, Any]) -> dict[str, Tensor]:
         for name, tensor in tensors.items()
         if name.rpartition(".")[2].partition("/")[0] != EXTRA_STATE
     }
-
-
-def restore_extra_state(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
-    """Call each layer's `set_extra_state` with what `packed_state(module)` stored for it."""
-    for name in module.state_dict():
-        layer, _, last = name.rpartition(".")
-        if last == EXTRA_STATE:
-            state = tensors[name] if name in tensors else unpack(f"{name}/json", tensors)
-            module.get_submodule(layer).set_extra_state(state)

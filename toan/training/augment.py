@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toan.data.episodes import MASK, _mix
+from toan.data.episodes import MASK, mix
 
-DRAWS = 8  # random numbers for each image
+DRAWS = 8  # random numbers that `augment` takes for each image
 ASPECT = 0.15  # the log of the most that a crop stretches each side
 JITTER = 0.2  # of brightness, contrast and saturation. Hue stays: it tells species apart
 # Multiples of an image's fine detail. Other tools' shrinking adds up to 0.5, and noise of 0.9.
@@ -17,24 +17,37 @@ JPEG_STEP = 6 / 255  # the coarsest, of a block's mean; JPEG's quality 75 has ab
 
 
 def draws(seed: int, episode: Tensor, rows: int, columns: int) -> Tensor:
-    """Random 32-bit integers [rows, columns]. As with episodes, there is no state to save."""
-    state = _mix(_mix(episode & MASK) ^ (seed & MASK))
-    hashes = _mix(_mix(torch.arange(rows * columns, device=episode.device)) ^ state)
+    """Random integers [rows, columns] from 0 to MASK. They are hashes, so have no state to save."""
+    state = mix(mix(episode & MASK) ^ (seed & MASK))
+    hashes = mix(mix(torch.arange(rows * columns, device=episode.device)) ^ state)
     return hashes.view(rows, columns)
 
 
+def random_crop(images: Tensor, random: Tensor, size: int) -> Tensor:
+    """Images [N, 3, H, H] and draws [N, 2] -> crops [N, 3, size, size] of whole pixels."""
+    count, _, side, _ = images.shape
+    top, left = (random % (side - size + 1)).unbind(1)
+    steps = torch.arange(size, device=images.device)
+    image = torch.arange(count, device=images.device)[:, None, None]
+    row, column = top[:, None, None] + steps[:, None], left[:, None, None] + steps
+    return images.movedim(1, -1)[image, row, column].movedim(-1, 1)
+
+
 def augment(images: Tensor, random: Tensor, size: int, smallest: float) -> Tensor:
-    """Images [N, 3, H, W] and draws [N, DRAWS] -> [N, 3, size, size].
+    """Images [N, 3, H, W] and draws [N, DRAWS] -> flipped, recoloured crops [N, 3, size, size].
 
     A crop's side is between `smallest` and 1 times the image's.
     """
-    uniform = random * (2 / MASK) - 1
+    uniform = random.to(images.dtype) * (2 / MASK) - 1  # from -1 to 1
     zoom, aspect, x, y, flip, brightness, contrast, saturation = uniform.unbind(1)
     side = smallest ** ((1 + zoom) / 2)
-    width, height = ((side * (sign * ASPECT * aspect).exp()).clamp_max(1) for sign in (1, -1))
+    width = (side * (ASPECT * aspect).exp()).clamp_max(1)
+    height = (side * (-ASPECT * aspect).exp()).clamp_max(1)
     zero = torch.zeros_like(side)
-    rows = width.copysign(flip), zero, x * (1 - width), zero, height, y * (1 - height)
-    grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), [len(images), 3, size, size], False)
+    # Each image's 2x3 matrix, row by row. A negative width mirrors the crop.
+    matrix = [width.copysign(flip), zero, x * (1 - width), zero, height, y * (1 - height)]
+    shape = [len(images), 3, size, size]
+    grid = F.affine_grid(torch.stack(matrix, 1).view(-1, 2, 3), shape, align_corners=False)
     images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
     def factor(draw: Tensor) -> Tensor:
@@ -49,7 +62,8 @@ def augment(images: Tensor, random: Tensor, size: int, smallest: float) -> Tenso
 def roughen(images: Tensor, seed: int, episode: Tensor) -> Tensor:
     """Images [N, 3, H, W] as if other tools had shrunk and saved them."""
     count, _, height, width = images.shape
-    uniform = draws(~seed, episode, count, 3 + height * width) / MASK
+    other_seed = MASK - (seed & MASK)  # so that these draws are not those of the crops
+    uniform = draws(other_seed, episode, count, 3 + height * width).to(images.dtype) / MASK
     sharpening, aliasing, coarseness = uniform[:, :3].T[..., None, None, None]
     noise = 2 * uniform[:, 3:].view(count, 1, height, width) - 1
     detail = images - F.avg_pool2d(images, 3, 1, 1, count_include_pad=False)
@@ -61,8 +75,8 @@ def roughen(images: Tensor, seed: int, episode: Tensor) -> Tensor:
 def compress(images: Tensor, step: Tensor) -> Tensor:
     """JPEG's loss: the cosines of 8×8 blocks are rounded to multiples of `step` [N, 1, 1, 1].
 
-    The multiple grows with the frequency, and is larger for colour than for brightness. JPEG's
-    halving of the colours' resolution is left out.
+    The multiple grows with the frequency, and is twice as large for colour as for brightness.
+    JPEG's halving of the colours' resolution is left out.
     """
     height, width = images.shape[-2:]
     images = F.pad(images, (0, -width % 8, 0, -height % 8), "replicate")
@@ -70,7 +84,8 @@ def compress(images: Tensor, step: Tensor) -> Tensor:
     colours, cosines = _cosines(3, images), _cosines(8, images)  # the first colour is grey
     frequency = torch.arange(8, device=images.device)
     table = 1 + frequency[:, None, None] + frequency
-    steps = step[..., None, None] * table * (2 + 2 * frequency[:3].sign()).view(3, 1, 1, 1, 1)
+    by_colour = torch.where(torch.arange(3, device=images.device) == 0, 2, 4)
+    steps = step[..., None, None] * table * by_colour.view(3, 1, 1, 1, 1)
     spectrum = torch.einsum("ncyixj,kc,ui,vj->nkyuxv", blocks, colours, cosines, cosines)
     spectrum = (spectrum / steps).round() * steps
     blocks = torch.einsum("nkyuxv,kc,ui,vj->ncyixj", spectrum, colours, cosines, cosines)

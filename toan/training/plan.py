@@ -2,41 +2,26 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from toan import runs
-from toan.data import Catalog, EpisodeSampler, Split, load_images, open_dataset, resolve_split
-from toan.data.layouts import Data
-from toan.data.splits import PARTS, SplitChoice
+from toan import data, runs
+from toan.data import Catalog, EpisodeSampler, ImageSet, Split
 from toan.errors import InputError
 from toan.evaluation.protocol import SPLIT_SEED
-from toan.models import Foreign, Model, as_few_shot, create_model
-from toan.models.create import set_backend
+from toan.models import FewShotModel, Model
 from toan.runtime.console import remark
-from toan.training import resuming
-from toan.training.settings import Settings
-from toan.training.start import start_as_a_metric
+from toan.training import first_model, resuming
+from toan.training.methods import module_of
+from toan.training.recipes import RECIPES, Start
+from toan.training.request import Request
+from toan.training.settings import Functions, Settings, flag
 
 Config = Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user gave. The rest comes from the run being resumed, or else from the defaults."""
-
-    data: Data
-    model: Mapping[str, Any] = field(default_factory=dict)  # "name" and create_model's options
-    training: Mapping[str, Any] = field(default_factory=dict)  # fields of Settings
-    split: SplitChoice = None
-    crop: bool | None = None
-    init: Path | None = None  # the run whose model and weights to start from
-    split_seed: int | None = None
-    module: nn.Module | None = None  # a model that is built already
 
 
 @dataclass(frozen=True)
@@ -48,182 +33,191 @@ class Plan:
     val: EpisodeSampler | None
 
 
-def make_plan(
+def plan_new_run(request: Request, backend: str, device: torch.device, processes: int) -> Plan:
+    given = request.settings
+    recipe = RECIPES[given.get("recipe", Settings.recipe)]
+    _check_applicable(given, request.functions)
+    digest = _describe_weights(request.init) if request.init else {}
+    catalog = data.open_dataset(request.data, bool(request.crop), request.split)
+    split_seed = data.SPLIT_SEED
+    if request.split_seed is not None:
+        split_seed = SPLIT_SEED.check("split_seed", request.split_seed)
+    split = data.resolve_split(catalog, request.split, split_seed)
+
+    torch.manual_seed(given.get("seed", Settings.seed))
+    model = first_model.for_new_run(request, recipe, backend).to(device)
+    first_model.check_trainable(model)
+    origin = runs.origin(module_of(model))
+
+    images = _load_images(catalog, split, model, given)
+    # Only the caller knows where a module's weights come from, and says so with pretrain=0.
+    declared_trained = isinstance(request.model, nn.Module) and given.get("pretrain") == 0
+    start = Start(
+        images["train"].counts,
+        processes,
+        trained=origin is not None or declared_trained or _has_pretrained_backbone(model),
+        has_encoder=isinstance(model, FewShotModel),
+    )
+    settings = recipe.settings(given, start)
+    settings.check(processes)
+    train, val = _samplers(catalog, images, settings, model)
+
+    config = {
+        "format": runs.FORMAT,
+        "model": model.config,
+        "training": asdict(settings),
+        "data": {"name": catalog.name, "cropped": catalog.cropped, **_describe_images(images)},
+        "split": {"source": split.source, "seed": split_seed}
+        | {part: list(getattr(split, part)) for part in data.PARTS},
+    }
+    if functions := request.functions.given():
+        config["functions"] = functions
+    if origin:
+        config["init"] = {"name": Path(origin.run).name, **digest, **origin.seen}
+    return Plan(config, settings, model, train, val)
+
+
+def plan_resumed_run(
     request: Request,
     run: Path,
-    recorded: Config | None,
-    *,
+    has_checkpoint: bool,
     backend: str,
     device: torch.device,
     processes: int,
-    pretrained: bool,
 ) -> Plan:
-    """`recorded` is the configuration of `run`, to be resumed, which the request must agree with.
-
-    `pretrained` is False when a checkpoint will replace the model's first weights.
-    """
-    training = {
-        **(resuming.recorded_settings(recorded, run) if recorded else {}),
-        **request.training,
-    }
-    parent = _describe_parent(request.init) if request.init else None
-    if recorded:
-        options = request.model
-        if request.module is not None:
-            size = options.get("image_size", recorded["model"].get("image_size"))
-            options = as_few_shot(request.module, size).config
-        others = {"crop": request.crop, "split_seed": request.split_seed}
-        resuming.check_same_options({**options, **request.training, **others}, recorded)
-        resuming.check_same_parent(
-            parent, recorded.get("init"), pretrained and request.module is None
-        )
-    seed = training.get("seed", Settings.seed)
-    crop = recorded["data"]["cropped"] if recorded else bool(request.crop)
-    listed = request.split or (runs.recorded_split(recorded).folder if recorded else None)
-    catalog = open_dataset(request.data, crop, listed)
-    split, split_seed = _choose_split(request, recorded, catalog, seed)
-
-    torch.manual_seed(seed)
-    model = _make_model(request, run, recorded, backend, pretrained).to(device)
-    if origin := runs.origin(model.module if isinstance(model, Foreign) else model):
-        parent = {"name": Path(origin.run).name, **(parent or {}), **origin.seen}
-    if not any(p.requires_grad for p in model.parameters()):
-        raise InputError(f"{model.config['name']} has nothing to train: all its weights are frozen")
-    if training.get("recipe") == "pairs" and not _compares_all_pairs(model):
-        raise InputError(
-            f"--recipe pairs needs a head with all_pairs, which {model.config['name']} lacks; "
-            "use --model bitomm"
-        )
-    obstacle = _why_not_pretrain(model)
-    if recorded:
-        settings = Settings(**training)
-    else:
-        sizes = [len(catalog.files[name]) for name in split.train]
-        # Only the caller knows where a module's weights come from.
-        vouched = request.module is not None and training.get("pretrain") == 0
-        trained = bool(obstacle or parent or vouched)
-        settings = Settings.with_defaults(training, processes, sizes, trained)
-    settings.check(processes)
-    if obstacle and settings.pretrain:
-        raise InputError(f"{obstacle}, so leave out --pretrain")
-
-    parts = {"train": split.train}
-    if settings.val_episodes and len(split.val) > 1:
-        parts["val"] = split.val
-    samplers = {
-        part: _sampler(catalog, part, classes, settings, model, recorded)
-        for part, classes in parts.items()
-    }
-    if settings.recipe == "fast" and not (parent or isinstance(model, Foreign)):
-        start_as_a_metric(model)
-
-    if recorded:
-        if settings.episodes > (before := recorded["training"]["episodes"]):
-            remark(f"Extending the run: --episodes was {before}, and is now {settings.episodes}.")
-        config = {**recorded, "training": recorded["training"] | asdict(settings)}
-    else:
-        config = {
-            "format": runs.FORMAT,
-            "model": model.config,
-            "training": asdict(settings),
-            "data": {
-                "name": catalog.name,
-                "cropped": catalog.cropped,
-                "fingerprints": {part: s.image_set.fingerprint for part, s in samplers.items()},
-            },
-            "split": {"source": split.source, "seed": split_seed}
-            | {part: list(getattr(split, part)) for part in PARTS},
-        } | ({"init": parent} if parent else {})
-    return Plan(config, settings, model, samplers["train"], samplers.get("val"))
-
-
-def _choose_split(
-    request: Request, recorded: Config | None, catalog: Catalog, seed: int
-) -> tuple[Split, int]:
-    """The split, and the seed that would draw it."""
-    if recorded:
-        split, seed = runs.recorded_split(recorded), runs.split_seed(recorded)
-        if request.split is not None:
-            resuming.check_same_split(resolve_split(catalog, request.split, seed), split)
-        return split, seed
-    if request.split_seed is not None:
-        seed = SPLIT_SEED.check("split_seed", request.split_seed)
-    split = resolve_split(catalog, request.split, seed)
-    if split.drawn and request.split_seed is None:
-        remark(
-            f"The split is drawn with --seed {seed}, so another seed tests on other classes. "
-            f"--split-seed {seed} keeps these."
-        )
-    return split, seed
-
-
-def _make_model(
-    request: Request, run: Path, recorded: Config | None, backend: str, pretrained: bool
-) -> Model:
-    if request.module is not None:
-        if request.init:
-            runs.load(request.init, model=request.module)
-        if backend != "auto":
-            set_backend(request.module, backend)
-        size = request.model.get("image_size", recorded and recorded["model"].get("image_size"))
-        return as_few_shot(request.module, size)
+    """The request must agree with the run's configuration, but may leave anything out."""
+    recorded = runs.read_config(run)
+    settings = resuming.recorded_settings(recorded, run)
     if request.init:
-        had = runs.read_config(request.init)["model"]
-        if differences := resuming.differences(request.model, had, str(request.init)):
-            raise InputError(f"--init sets the model: {differences}")
-        return runs.load(request.init, backend=backend)
-    if recorded:
-        return runs.build(recorded, run, backend, pretrained=pretrained)
-    options = request.model
-    if str(options.get("backbone")).startswith("timm:") and request.training.get("pretrain"):
-        # Before any download.
-        raise InputError(f"{options['backbone']} is pretrained already, so leave out --pretrain")
-    has_gpbp = options.get("name", "toan") in ("toan", "relationnet+gpbp")
-    if request.training.get("recipe") == "fast" and has_gpbp:
-        options = {"bilinear_dim": 128, **options}
-    return create_model(**{**options, "backend": backend})
+        resuming.check_same_parent(_describe_weights(request.init), recorded.get("init"))
+    torch.manual_seed(settings.seed)
+    model = _resumed_model(request, run, recorded, settings, has_checkpoint, backend).to(device)
+    first_model.check_trainable(model)
+    resuming.check_same_functions(request.functions.given(), recorded.get("functions", []))
+
+    split = runs.recorded_split(recorded)
+    catalog = data.open_dataset(
+        request.data, recorded["data"]["cropped"], request.split or split.folder
+    )
+    if request.split is not None:
+        requested = data.resolve_split(catalog, request.split, runs.split_seed(recorded))
+        resuming.check_same_split(requested, split)
+    images = _load_images(catalog, split, model, vars(settings))
+    _check_same_images(catalog, images, recorded["data"])
+
+    if (episodes := request.settings.get("episodes", 0)) > settings.episodes:
+        remark(f"Extending the run: --episodes was {settings.episodes}, and is now {episodes}.")
+        settings = replace(settings, episodes=episodes)
+    settings.check(processes)
+    config = recorded | {
+        "training": recorded["training"] | asdict(settings),
+        "data": recorded["data"] | _describe_images(images),
+    }
+    return Plan(config, settings, model, *_samplers(catalog, images, settings, model))
 
 
-def _compares_all_pairs(model: Model) -> bool:
-    return not isinstance(model, Foreign) and hasattr(model, "all_pairs")
-
-
-def _why_not_pretrain(model: Model) -> str | None:
-    if isinstance(model, Foreign):
-        return "only a model from create_model has an encoder to pre-train"
-    if model.config["backbone"].startswith("timm:"):
-        return f"{model.config['backbone']} is pretrained already"
-    if not any(p.requires_grad for p in model.encoder.parameters()):
-        return "the backbone is frozen"
-    return None
-
-
-def _sampler(
-    catalog: Catalog,
-    part: str,
-    classes: tuple[str, ...],
+def _resumed_model(
+    request: Request,
+    run: Path,
+    recorded: Config,
     settings: Settings,
-    model: Model,
-    recorded: Config | None,
-) -> EpisodeSampler:
-    began_with = recorded["data"].get("fingerprints", {}).get(part) if recorded else None
-    images = load_images(catalog, classes, model.image_size, fingerprint=began_with)
-    if recorded and images.fingerprint != began_with:
+    has_checkpoint: bool,
+    backend: str,
+) -> Model:
+    """The run's model. Without a checkpoint to replace them, it has the run's first weights."""
+    if first_model.is_built_by_user(request):
+        request = replace(request, settings=vars(settings) | dict(request.settings))
+        model = first_model.users_module(request, backend, recorded["model"].get("image_size"))
+        resuming.check_same_options(request, model.config, recorded, settings)
+        if request.init and not has_checkpoint:
+            runs.load_weights(request.init, module_of(model))
+    else:
+        keys = resuming.model_keys(request, recorded["model"])
+        resuming.check_same_options(request, keys, recorded, settings)
+        if "init" in recorded and not has_checkpoint:
+            if not request.init:
+                parent = recorded["init"].get("name")
+                raise InputError(f"the run has no checkpoint yet, so give its --init ({parent})")
+            return first_model.for_new_run(request, RECIPES[settings.recipe], backend)
+        model = first_model.from_config(request, recorded, run, backend, first=not has_checkpoint)
+    runs.check_model(run, module_of(model))
+    return model
+
+
+def _check_applicable(given: Config, functions: Functions) -> None:
+    """Refuse a setting that the run would ignore."""
+    chosen = given.get("recipe", Settings.recipe)
+    for name, recipe in RECIPES.items():
+        for setting in recipe.own_settings:
+            if given.get(setting) and name != chosen:
+                raise InputError(f"{flag(setting)} needs --recipe {name}, and this is {chosen}")
+    if functions.optimizer and "lr" in given:
+        raise InputError("your optimizer sets its own rate, so leave out lr")
+    if functions.scheduler and "halve_every" in given:
+        raise InputError("your scheduler sets the rates, so leave out halve_every")
+
+
+def _has_pretrained_backbone(model: Model) -> bool:
+    if not isinstance(model, FewShotModel):
+        return False
+    frozen = not any(p.requires_grad for p in model.encoder.parameters())
+    return frozen or model.config["backbone"].startswith("timm:")
+
+
+def _load_images(
+    catalog: Catalog, split: Split, model: Model, given: Config
+) -> dict[str, ImageSet]:
+    """The images of the training classes, and of the validation classes if the run validates."""
+    size = given.get("resize") or model.image_size
+    if size < model.image_size:
         raise InputError(
-            f"can't resume: the images of the {part} classes in {catalog.root} "
-            "are not the ones that the run began with"
+            f"--resize must be at least the model's image size, {model.image_size}; got {size}"
         )
+    images = {"train": data.load_images(catalog, split.train, size)}
+    if given.get("val_episodes") != 0 and len(split.val) > 1:
+        images["val"] = data.load_images(catalog, split.val, size)
+    return images
+
+
+def _check_same_images(catalog: Catalog, images: Mapping[str, ImageSet], recorded: Config) -> None:
+    for part, image_set in images.items():
+        fingerprint = recorded.get("fingerprints", {}).get(part)
+        try:
+            data.check_same_images(catalog, image_set, fingerprint, recorded.get("reader", 1))
+        except InputError as error:
+            raise InputError(f"{part} classes: {error}") from None
+
+
+def _samplers(
+    catalog: Catalog, images: Mapping[str, ImageSet], settings: Settings, model: Model
+) -> tuple[EpisodeSampler, EpisodeSampler | None]:
+    def sampler(part: str, image_set: ImageSet, ways: int, shots: int, queries: int) -> Any:
+        try:
+            return EpisodeSampler(
+                image_set, ways, shots, queries, settings.seed, model.device, fresh=part == "train"
+            )
+        except InputError as error:
+            raise InputError(f"{part} classes of {catalog.root}: {error}") from None
+
+    train = sampler("train", images["train"], settings.ways, settings.shots, settings.queries)
+    if "val" not in images:
+        return train, None
     # Training with more ways than there are validation classes is common, and no fault.
-    ways = min(settings.ways, len(classes)) if part == "val" else settings.ways
-    try:
-        return EpisodeSampler(
-            images, ways, settings.shots, settings.queries, settings.seed, model.device
-        )
-    except InputError as error:
-        raise InputError(f"{part} classes of {catalog.root}: {error}") from None
+    ways = settings.val_ways or min(settings.ways, len(images["val"].classes))
+    shots = settings.val_shots or settings.shots
+    queries = settings.val_queries or settings.queries
+    return train, sampler("val", images["val"].centre(model.image_size), ways, shots, queries)
 
 
-def _describe_parent(run: Path) -> dict[str, Any]:
+def _describe_images(images: Mapping[str, ImageSet]) -> dict[str, Any]:
+    return {
+        "fingerprints": {part: image_set.fingerprint for part, image_set in images.items()},
+        "marks": {part: image_set.marks() for part, image_set in images.items()},
+        "reader": data.READER,
+    }
+
+
+def _describe_weights(run: Path) -> dict[str, Any]:
     """What a run records of the one that it starts from. A digest outlives any path."""
     runs.read_config(run)  # these two say what is wrong, if it is no run
     runs.read_weights(run)

@@ -5,50 +5,85 @@ from pathlib import Path
 from typing import Any
 
 from toan import runs
-from toan.data import Split
-from toan.data.names import canonical, name_some
-from toan.data.splits import PARTS
+from toan.data import PARTS, Split, canonical, name_some
 from toan.errors import InputError
+from toan.models import MODELS
 from toan.runtime.options import check_all
-from toan.training.settings import Settings
+from toan.training.recipes import RECIPES
+from toan.training.request import Request
+from toan.training.settings import Settings, flag
+
+Config = Mapping[str, Any]
 
 
-def recorded_settings(recorded: Mapping[str, Any], run: Path) -> dict[str, Any]:
+def recorded_settings(recorded: Config, run: Path) -> Settings:
     """The run's settings, checked as flags are: its configuration may have been edited."""
     try:
-        return check_all(Settings.options(), recorded["training"])
+        return Settings(**check_all(Settings.options(), recorded["training"]))
     except InputError as error:
         raise InputError(f"{run / runs.CONFIG} is damaged: training.{error}") from None
 
 
-def check_same_options(given: Mapping[str, Any], recorded: Mapping[str, Any]) -> None:
-    given = dict(given)
-    had = {**recorded["model"], **recorded["training"], "crop": recorded["data"]["cropped"]}
-    had["split_seed"] = runs.split_seed(recorded)
-    # In the papers' protocol, nothing before a run's end depends on its length.
-    if had.get("recipe", "paper") == "paper" and given.get("episodes", 0) > had["episodes"]:
-        del given["episodes"]
-    if found := differences(given, had, "the run"):
-        raise InputError(f"can't resume with other settings: {found}")
-
-
-def differences(given: Mapping[str, Any], had: Mapping[str, Any], owner: str) -> str:
-    return "; ".join(
-        f"--{'model' if key == 'name' else key.replace('_', '-')} is {value}, "
-        f"but {owner} has {had.get(key, 'no such option')}"
-        for key, value in given.items()
-        if value is not None and value != had.get(key)
-    )
-
-
-def check_same_parent(
-    given: Mapping[str, Any] | None, had: Mapping[str, Any] | None, needed: bool
+def check_same_options(
+    request: Request, model: Config, recorded: Config, settings: Settings
 ) -> None:
-    if given and given["sha256"] != (had or {}).get("sha256"):
+    """`model` has the requested keys of the model's configuration, and `settings` are the run's."""
+    given = {**request.settings, "crop": request.crop, "split_seed": request.split_seed}
+    had = {
+        **vars(settings),
+        "crop": recorded["data"]["cropped"],
+        "split_seed": runs.split_seed(recorded),
+    }
+    if RECIPES[settings.recipe].extendable and given.get("episodes", 0) > settings.episodes:
+        del given["episodes"]
+    found = differences(given, had, "the run"), differences(model, recorded["model"], "the run")
+    if any(found):
+        raise InputError(f"can't resume with other settings: {'; '.join(filter(None, found))}")
+
+
+def model_keys(request: Request, stored: Config) -> dict[str, Any]:
+    """What a request for a model by its class or options says about the `stored` configuration."""
+    model_class: Any = request.model
+    if model_class is None:
+        return dict(request.options)
+    if model_class not in MODELS.values():
+        return {"class": model_class.__name__, **request.options}
+    name = model_class.builtin_name
+    # The command that began a run must go on with it, even if the model has since been corrected.
+    if stored["name"] == f"{name}-format1":
+        name = stored["name"]
+    return {"name": name, **request.options}
+
+
+def differences(given: Config, had: Config, owner: str) -> str:
+    """The values of `given` that are not None, and not those that `owner` had, in words."""
+    sentences = []
+    for key, value in given.items():
+        if value is None or value == had.get(key):
+            continue
+        if key in ("name", "class"):
+            model = given.get("class", value), had.get("class", had["name"])
+            sentences.append(f"--model is {model[0]}, but {owner} has {model[1]}")
+        else:
+            before = had.get(key, "no such option")
+            sentences.append(f"{flag(key)} is {value}, but {owner} has {before}")
+    return "; ".join(dict.fromkeys(sentences))
+
+
+def check_same_functions(given: list[str], had: list[str]) -> None:
+    if missing := [name for name in had if name not in given]:
+        raise InputError(
+            f"the run has your own {missing[0]}, and holds no code: "
+            f"resume it with toan.train(…, {missing[0]}=…)"
+        )
+    if added := [name for name in given if name not in had]:
+        raise InputError(f"can't resume with your own {added[0]}: the run has its recipe's")
+
+
+def check_same_parent(given: Config, had: Config | None) -> None:
+    if given["sha256"] != (had or {}).get("sha256"):
         start = f"other weights, those of {had.get('name')} at that time" if had else "scratch"
         raise InputError(f"can't resume with this --init: the run started from {start}")
-    if had and needed and not given:
-        raise InputError(f"the run has no checkpoint yet, so give its --init ({had.get('name')})")
 
 
 def check_same_split(split: Split, recorded: Split) -> None:

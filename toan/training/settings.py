@@ -1,15 +1,18 @@
-"""The settings that decide a run's result. Their defaults are the papers' protocol."""
+"""What decides a run's result: its settings, which are stored, and the user's functions."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from toan.errors import InputError
 from toan.evaluation.protocol import QUERIES, SHOTS, WAYS
 from toan.runtime.options import Checked, Option
 
+RECIPE = Option("paper", "each has its own defaults", ("paper", "fast", "pairs"))
 LARGEST_RATE = 3.4e38  # the rate is a float32 tensor
 # These change no weight, so they are not a run's, and may change when it is resumed.
 INTERVALS = {
@@ -17,72 +20,46 @@ INTERVALS = {
     "log_every": Option(25, "episodes in a line of metrics"),
 }
 
-# The fast recipe. Its length follows the data set's size: these make about 115 epochs.
-EPISODES_PER_IMAGE = 3
-FEWEST_EPISODES = 300
-PRETRAIN_SHARE = 0.6
-VALIDATIONS = 5
-WARMUP = 0.02  # of each stage
-FAST_QUERIES = 2
-FAST_LR = 0.0075
-TUNING_LR = 0.0015  # for weights that were trained elsewhere
-
-# The pairs recipe. An episode has 64 images, so these make about 130 epochs.
-PAIRS_WAYS, PAIRS_QUERIES = 16, 3
-PAIRS_LR = 0.0075
-PAIRS_PER_IMAGE = 2
-# From each share of the run on, the side of the images as a share of the model's.
-PAIRS_SCALES = {0.0: 4 / 7, 0.6: 16 / 21, 0.88: 1.0}
-
 
 @dataclass(frozen=True)
 class Settings(Checked):
-    """Stored under "training" in a run's configuration. Intervals are counted in episodes."""
+    """Stored under "training" in a run's configuration. Intervals are counted in episodes.
 
-    recipe: str = Option("paper", "each has its own defaults", ("paper", "fast", "pairs")).field()
+    The defaults are the papers' protocol. They also stand in for keys that an older run lacks,
+    so a new setting's default must be the behaviour before it; recipes set their own defaults.
+    """
+
+    recipe: str = RECIPE.field()
     ways: int = WAYS.field()
     shots: int = SHOTS.field()
     queries: int = QUERIES.field()
     episodes: int = Option(300_000, "in all, over all processes").field()
     pretrain: int = Option(0, "of --episodes, those that pre-train the encoder", least=0).field()
     episodes_per_step: int = Option(1, "in one update; the default is for each process").field()
-    lr: float = Option(1e-3, "Adam's first rate", least=math.ulp(0), below=LARGEST_RATE).field()
+    lr: float = Option(1e-3, "the largest rate", least=math.ulp(0), below=LARGEST_RATE).field()
     halve_every: int = Option(100_000, "episodes at each rate").field()
     clip: float = Option(0.5, "largest gradient norm, 0 for any").field()
+    multi_shot_weight: float = Option(
+        0.0, "of the loss on episodes of --shots shots, with --recipe pairs; there it is 1"
+    ).field()
+    augment: bool | None = Option(
+        None, "random crops, flips and colours (the recipe decides)", optional=bool
+    ).field()
+    resize: int | None = Option(
+        None, "read images at this side; train on random crops, and test on the centre"
+    ).field()
     precision: str = Option("float32", "bfloat16 is mixed", ("float32", "bfloat16")).field()
     val_every: int = Option(2_000, "episodes between validations").field()
     val_episodes: int = Option(
         500, "in a validation, 0 for none; by default fewer in short runs", least=0
     ).field()
+    val_ways: int | None = Option(None, "classes in a validation episode (--ways)", least=2).field()
+    val_shots: int | None = Option(None, "its support images a class (--shots)").field()
+    val_queries: int | None = Option(None, "its query images a class (--queries)").field()
     seed: int = Option(0, "of the weights and the episodes", least=0).field()
 
-    @classmethod
-    def with_defaults(
-        cls,
-        given: Mapping[str, Any],
-        processes: int,
-        class_sizes: Sequence[int] = (),
-        pretrained: bool = False,
-    ) -> "Settings":
-        """By default a process trains one episode a step, and a short run validates on few.
-
-        The other recipes also look at the training classes, and at whether the encoder is trained.
-        """
-        if (recipe := given.get("recipe", "paper")) != "paper":
-            if "halve_every" in given:
-                raise InputError(
-                    f"--recipe {recipe} has a cosine schedule, so leave out --halve-every"
-                )
-            step = given.get("episodes_per_step", processes)
-            defaults = _fast_defaults if recipe == "fast" else _pairs_defaults
-            given = {**defaults(given, step, class_sizes, pretrained), **given}
-        between = min(given.get("episodes", cls.episodes), given.get("val_every", cls.val_every))
-        val_episodes = min(max(between // 4, 10), cls.val_episodes)
-        return cls(**{"episodes_per_step": processes, "val_episodes": val_episodes, **given})
-
     def check(self, processes: int) -> None:
-        if self.pretrain and self.recipe != "fast":
-            raise InputError("--pretrain needs --recipe fast")
+        """Refuse settings that don't fit each other, or the number of processes."""
         step = self.episodes_per_step
         if step % processes:
             raise InputError(
@@ -92,7 +69,7 @@ class Settings(Checked):
             if count % step:
                 raise InputError(
                     f"--{name} must be a multiple of the {step} episodes in a step, such as "
-                    f"{count + -count % step}; got {count}"
+                    f"{(count // step + 1) * step}; got {count}"
                 )
         if self.pretrain >= self.episodes:
             raise InputError(
@@ -102,62 +79,39 @@ class Settings(Checked):
         if self.val_episodes == 1:
             raise InputError("--val-episodes must be 0, or at least 2 to give an interval; got 1")
 
-    def learning_rate(self, episode: int) -> float:
-        if self.recipe == "paper":
-            return self.lr * 0.5 ** (episode // self.halve_every)
-        first = episode < self.pretrain
-        start, end = (0, self.pretrain) if first else (self.pretrain, self.episodes)
-        warmup = min(1, (episode - start + 1) / (WARMUP * (end - start)))
-        return self.lr * warmup * (1 + math.cos(math.pi * (episode - start) / (end - start))) / 2
-
-    def stage(self, episode: int) -> int:
-        """The index of the stage that trains this episode."""
-        if self.recipe == "pairs":
-            return sum(episode >= share * self.episodes for share in PAIRS_SCALES) - 1
-        return 0 if episode < self.pretrain else -1
-
     def due(self, done: int, every: int) -> bool:
-        """Whether the step that ended at episode `done` ended a stage, or passed a multiple."""
+        """Whether the step that ended at episode `done` passed a multiple of `every`.
+
+        The last steps of pre-training and of the run are always due.
+        """
         return done in (self.pretrain, self.episodes) or done % every < self.episodes_per_step
 
 
-def _fast_defaults(
-    given: Mapping[str, Any], step: int, class_sizes: Sequence[int], pretrained: bool
-) -> dict[str, Any]:
-    if given.get("pretrain") == 0 and not pretrained:
-        raise InputError("--recipe fast needs a trained encoder: a --pretrain above 0, or --init")
+@dataclass(frozen=True)
+class Functions:
+    """The user's replacements for parts of a recipe. A run records only which were given."""
 
-    whole_steps = partial(_whole_steps, step=step)
-    length = max(EPISODES_PER_IMAGE * sum(class_sizes), FEWEST_EPISODES)
-    episodes = given.get("episodes", whole_steps(length * (1 - PRETRAIN_SHARE * pretrained)))
-    pretrain = given.get("pretrain", 0 if pretrained else whole_steps(PRETRAIN_SHARE * episodes))
-    spare = min(class_sizes, default=0) - given.get("shots", Settings.shots)
-    return {
-        "lr": TUNING_LR if pretrained else FAST_LR,
-        "clip": 0.0,
-        "ways": max(2, min(Settings.ways, len(class_sizes))),
-        "queries": max(1, min(FAST_QUERIES, spare)),
-        "episodes": episodes,
-        "pretrain": pretrain,
-        "val_every": max(1, (episodes - pretrain) // VALIDATIONS),
-    }
+    optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    augment: Callable[[Tensor], Tensor] | None = None
 
+    def __post_init__(self) -> None:
+        examples = {
+            "optimizer": "lambda parameters: torch.optim.SGD(parameters, lr=0.1)",
+            "scheduler": "lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1000)",
+            "augment": "lambda images: images.flip(-1), or else True or False",
+        }
+        for name in self.given():
+            if not callable(value := getattr(self, name)):
+                raise InputError(
+                    f"{name} must be a function, such as {examples[name]}; "
+                    f"got {type(value).__name__}"
+                )
 
-def _pairs_defaults(
-    given: Mapping[str, Any], step: int, class_sizes: Sequence[int], pretrained: bool
-) -> dict[str, Any]:
-    length = max(PAIRS_PER_IMAGE * sum(class_sizes), FEWEST_EPISODES)
-    episodes = given.get("episodes", _whole_steps(length * (1 - PRETRAIN_SHARE * pretrained), step))
-    spare = min(class_sizes, default=0) - given.get("shots", Settings.shots)
-    return {
-        "lr": TUNING_LR if pretrained else PAIRS_LR,
-        "clip": 0.0,
-        "ways": max(2, min(PAIRS_WAYS, len(class_sizes))),
-        "queries": max(1, min(PAIRS_QUERIES, spare)),
-        "episodes": episodes,
-        "val_every": max(1, episodes // VALIDATIONS),
-    }
+    def given(self) -> list[str]:
+        return [name for name, function in vars(self).items() if function is not None]
 
 
-def _whole_steps(episodes: float, step: int) -> int:
-    return max(1, round(episodes / step)) * step
+def flag(name: str) -> str:
+    """A setting's name on the command line."""
+    return "--" + name.replace("_", "-")

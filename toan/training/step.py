@@ -1,154 +1,165 @@
 """One optimiser step, sampling included: the same function on every device."""
 
-import copy
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import nullcontext
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from toan import runs
 from toan.data import EpisodeSampler
-from toan.models import FewShotModel, Model
+from toan.models import Model
 from toan.runtime import graphs
-from toan.training.objectives import (
-    AllPairs,
-    AugmentedEpisodes,
-    Classification,
-    Episodes,
-    FastEpisodes,
-)
-from toan.training.optimizer import Optimizer
+from toan.runtime.packing import packed_state
+from toan.training.batches import Batches
+from toan.training.learner import USERS, Learner
+from toan.training.methods import module_of
 from toan.training.processes import Processes
-from toan.training.settings import PAIRS_SCALES, Settings
-from toan_kernels.nn import ConvBlock
+from toan.training.recipes import RECIPES, Stage
+from toan.training.settings import Functions, Settings
+from toan.training.writer import section
+from toan.weights import fit, uncompiled
 
+WARMUP_STEPS = 3
 # DistributedDataParallel times its first ten steps on the host, which a graph can't hold.
-WARMUP_STEPS = 11
-ENCODER_SHARE = 0.1  # of the learning rate, for a trained encoder in the fast recipe
-
-
-class _Stage:
-    """An objective and the optimisers of its parameters."""
-
-    def __init__(
-        self, objective: Episodes | AugmentedEpisodes | Classification | AllPairs, step: "TrainStep"
-    ) -> None:
-        self.objective = objective
-        self.batch: Callable[..., tuple[Tensor, ...]] = objective.batch
-        self.parameters: list[nn.Parameter] = []
-        groups: dict[float, dict[str, nn.Parameter]] = defaultdict(dict)
-        for name, p in objective.named_parameters():
-            if p.requires_grad:
-                slow = isinstance(objective, FastEpisodes) and name.startswith("model.encoder.")
-                groups[ENCODER_SHARE if slow else 1][name.removeprefix("model.")] = p
-                self.parameters.append(p)
-
-        blocks = (m for m in objective.modules() if isinstance(m, ConvBlock))
-        fast = step.settings.recipe != "paper"
-        muon = {getattr(block.conv, "weight", None) for block in blocks if fast}
-        if isinstance(objective, AllPairs):
-            layers = (m for m in objective.modules() if isinstance(m, nn.TransformerEncoderLayer))
-            muon |= {p for layer in layers for p in layer.parameters() if p.ndim == 2}
-        self.optimizers = [
-            Optimizer(group, step.lr, share, [name for name, p in group.items() if p in muon])
-            for share, group in groups.items()
-        ]
-        self.loss: nn.Module = objective
-        if step.processes.count > 1:
-            # Other people's code may leave parameters out of a step.
-            search = not step.model.capturable
-            self.loss = DistributedDataParallel(objective, find_unused_parameters=search)
-        self.replay: Callable[[], None] | None = None
-
-    def state(self) -> dict[str, Tensor]:
-        return {name: t for optimizer in self.optimizers for name, t in optimizer.state().items()}
-
-    def at_scale(self, scale: float) -> "_Stage":
-        """The same optimisers on images of another size, which need a graph of their own."""
-        stage = copy.copy(self)
-        stage.batch = partial(self.batch, scale=scale)
-        return stage
+DISTRIBUTED_WARMUP_STEPS = 11
+NO_FUNCTIONS = Functions()
 
 
 class TrainStep:
     """`step(n)` trains on episodes n to n + episodes_per_step - 1, shared among the processes.
 
-    Below `settings.pretrain`, an episode is one batch of the encoder's pre-training.
-
-    All that a step changes is in `state()` and `totals`, tensors that are made once and then only
-    written in place. It never waits for the device, so it can be replayed as a CUDA graph.
+    With the recipe's optimiser, a step changes only tensors that are made once and then written in
+    place, and it never waits for the device. So it can be replayed as a CUDA graph.
     """
 
     def __init__(
-        self, model: Model, sampler: EpisodeSampler, settings: Settings, processes: Processes
+        self,
+        model: Model,
+        sampler: EpisodeSampler,
+        settings: Settings,
+        processes: Processes,
+        functions: Functions = NO_FUNCTIONS,
     ) -> None:
-        self.model, self.settings, self.processes = model.train(), settings, processes
-        self.device = device = next(model.parameters()).device
+        self.model, self.settings, self.processes = model, settings, processes
+        self.device = device = sampler.device
         self.episode = torch.zeros((), dtype=torch.int64, device=device)
-        self.lr = torch.tensor(settings.lr, device=device)
-        self.totals = torch.zeros(2, device=device)  # loss and accuracy, summed over episodes
+        # The loss and the accuracy, summed over episodes.
+        self.totals = torch.zeros(2, dtype=torch.float32, device=device)
+        self.rate = settings.lr  # the largest learning rate of the last step
 
-        if settings.recipe == "paper":
-            self.stages = [_Stage(Episodes(model, sampler), self)]
-        elif not isinstance(model, FewShotModel):
-            self.stages = [_Stage(AugmentedEpisodes(model, sampler, settings.seed), self)]
-        elif settings.recipe == "pairs":
-            stage = _Stage(AllPairs(model, sampler, settings.seed), self)
-            self.stages = [stage.at_scale(scale) for scale in PAIRS_SCALES.values()]
+        recipe = RECIPES[settings.recipe]
+        augment = recipe.augments if settings.augment is None else settings.augment
+        batches = Batches(sampler, settings.seed, model.image_size, functions.augment or augment)
+        self.stages = recipe.stages(model, batches, settings)
+        self.learners = {}
+        for objective in dict.fromkeys(stage.objective for stage in self.stages):
+            self.learners[objective] = Learner(objective, recipe, settings, functions)
+            if processes.count > 1:
+                # Other people's code may leave parameters out of a step.
+                self.learners[objective].distribute(find_unused_parameters=not model.capturable)
+        self.replays: dict[Stage, Callable[[], None]] = {}
+        self._current: Stage | None = None
+
+    def __call__(self, episode: int) -> None:
+        stage = self.stage_of(episode)
+        learner = self.learners[stage.objective]
+        self._enter(stage)
+        self.episode.fill_(episode)
+        learner.before_update(episode)
+        self.rate = max(learner.rates())
+        self._seed_generators(episode)
+        if stage in self.replays:
+            self.replays[stage]()
         else:
-            self.stages = [_Stage(FastEpisodes(model, sampler, settings.seed), self)]
-            if settings.pretrain:
-                self.stages.insert(0, _Stage(Classification(model, sampler, settings.seed), self))
+            self._update(stage)
+        learner.after_update()
+
+    def stage_of(self, episode: int) -> Stage:
+        return next((stage for stage in self.stages if episode in stage.episodes), self.stages[-1])
 
     def state(self) -> dict[str, Tensor]:
-        state = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
-        state |= self.stages[-1].state()
-        if isinstance(first := self.stages[0].objective, Classification):
-            own = first.classifier.state_dict(prefix="classifier.")
-            own |= self.stages[0].state()
-            state |= {f"pretrain/{name}": tensor for name, tensor in own.items()}
-        if isinstance(first, AllPairs):
-            state |= first.classifier.state_dict(prefix="classifier/")
+        """All that a checkpoint needs. The weights are the model's own tensors, not copies."""
+        state = {f"model/{name}": t for name, t in packed_state(module_of(self.model)).items()}
+        for learner in self.learners.values():
+            state |= learner.live_state() | learner.users_state()
         return state
 
-    def is_finite(self) -> bool:
-        return bool(torch.stack([t.isfinite().all() for t in self.state().values()]).all())
+    def load(self, checkpoint: Mapping[str, Tensor], episode: int, path: Path) -> None:
+        """Take up the `state()` that was saved in `path` after `episode` episodes."""
+        stride = self.settings.episodes_per_step
+        for objective, learner in self.learners.items():
+            own = [stage.episodes for stage in self.stages if stage.objective is objective]
+            done = range(own[0].start, min(own[-1].stop, episode), stride)
+            learner.load_users_state(checkpoint, updates=len(done))
+        module = module_of(self.model)
+        weights = fit(module, section(checkpoint, "model/"), path)
+        others = {
+            name: tensor
+            for name, tensor in checkpoint.items()
+            if not name.startswith("model/") and USERS not in name.split("/")
+        }
+        runs.restore(uncompiled(self._learners_state()), uncompiled(others), path)
+        module.load_state_dict(weights)  # in place too
 
-    def capture(self) -> None:
+    def is_finite(self) -> bool:
+        """A buffer may hold infinities, as an attention mask does, but no NaN."""
+        checks = [p.isfinite().all() for p in self.model.parameters()]
+        checks += [~buffer.isnan().any() for buffer in self.model.buffers()]
+        checks += [tensor.isfinite().all() for tensor in self._learners_state().values()]
+        return bool(torch.stack(checks).all())
+
+    def capture(self, first_episode: int = 0) -> None:
         """From now on replay a CUDA graph for each stage. The steps that this takes are undone."""
-        live = [*self.state().values(), self.totals]
+        warmup = DISTRIBUTED_WARMUP_STEPS if self.processes.count > 1 else WARMUP_STEPS
+        live = [p.detach() for p in self.model.parameters()]
+        live += [*self.model.buffers(), *self._learners_state().values(), self.totals]
         before = [tensor.clone() for tensor in live]
-        for stage in self.stages:
-            for optimizer in stage.optimizers:
-                optimizer.adam.param_groups[0]["capturable"] = True
-            stage.replay = graphs.capture(partial(self._step, stage), self.device, WARMUP_STEPS)
-        for tensor, value in zip(live, before, strict=True):
-            tensor.copy_(value)
+        try:
+            for stage in self.stages:
+                if stage.episodes and stage.episodes.stop > first_episode:
+                    self._enter(stage)
+                    update = partial(self._update, stage)
+                    self.replays[stage] = graphs.capture(update, self.device, warmup)
+        finally:
+            for tensor, value in zip(live, before, strict=True):
+                tensor.copy_(value)
 
     def release(self) -> None:
         """Drop the graphs: NCCL can't shut down while one holds its collectives."""
-        for stage in self.stages:
-            stage.replay = None
+        self.replays.clear()
 
-    def __call__(self, episode: int) -> None:
-        self.episode.fill_(episode)
-        self.lr.fill_(self.settings.learning_rate(episode))
-        # Some timm backbones drop paths at random. Seeded by episode, that needs no saved state.
-        cuda = self.device.type == "cuda"
-        random = (
-            torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
-        )
-        random.manual_seed((self.settings.seed * 1_000_003 + episode + self.processes.rank) % 2**63)
-        stage = self.stages[self.settings.stage(episode)]
-        if stage.replay:
-            stage.replay()
-        else:
-            self._step(stage)
+    def _learners_state(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for learner in self.learners.values():
+            state |= learner.live_state()
+        return state
 
-    def _step(self, stage: _Stage) -> None:
+    def _enter(self, stage: Stage) -> None:
+        """Put the layers into the modes that this stage trains them in."""
+        if stage is not self._current:
+            self._current = stage
+            stage.objective.train()
+            for layer in frozen_layers(self.model):
+                layer.eval()
+
+    def _seed_generators(self, episode: int) -> None:
+        """Dropout, or the user's augmentation, then needs no saved state to resume exactly."""
+        seed = (self.settings.seed * 1_000_003 + episode + self.processes.rank) % 2**63
+        if self.device.type in ("cuda", "mps"):
+            torch.get_device_module(self.device).manual_seed(seed)
+        if not self.replays:  # a graph runs no code on the host
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+
+    def _update(self, stage: Stage) -> None:
+        learner = self.learners[stage.objective]
         stage.objective.zero_grad()
         mine = range(self.processes.rank, self.settings.episodes_per_step, self.processes.count)
         self._backward(stage, mine[0], len(mine), last=len(mine) == 1)
@@ -161,21 +172,34 @@ class TrainStep:
             for buffer, value in kept:
                 buffer.copy_(value)
         if self.settings.clip:
-            nn.utils.clip_grad_norm_(stage.parameters, self.settings.clip)
-        for optimizer in stage.optimizers:
-            optimizer.step()
+            nn.utils.clip_grad_norm_(learner.parameters.values(), self.settings.clip)
+        learner.optimizer.step()
 
-    def _backward(self, stage: _Stage, offset: int, episodes: int, last: bool) -> None:
-        objective, mixed = stage.loss, self.settings.precision == "bfloat16"
+    def _backward(self, stage: Stage, offset: int, episodes: int, last: bool) -> None:
+        """Add the gradient of one of this process's `episodes` episodes in the step."""
+        objective = self.learners[stage.objective].loss
         batch = stage.batch(self.episode + offset)
-        defer = isinstance(objective, DistributedDataParallel) and not last
-        with objective.no_sync() if defer else nullcontext():  # type: ignore[operator]
-            with _mixed_precision(self.device) if mixed else nullcontext():
+        averaging: AbstractContextManager[None] = nullcontext()
+        if isinstance(objective, DistributedDataParallel) and not last:
+            averaging = objective.no_sync()
+        with averaging:
+            with self._precision():
                 loss, accuracy = objective(*batch)
             (loss / episodes).backward()
-        self.totals += torch.stack([loss.detach().float(), accuracy])
+        self.totals += torch.stack([loss.detach().float().reshape(()), accuracy])
+
+    def _precision(self) -> AbstractContextManager[object]:
+        if self.settings.precision == "float32":
+            return nullcontext()
+        # Graphs can't be captured with autocast's cache of cast weights.
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
 
 
-def _mixed_precision(device: torch.device) -> torch.autocast:
-    # Graphs can't be captured with autocast's cache of cast weights.
-    return torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+def frozen_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The largest parts of `module` that have parameters, of which none requires a gradient."""
+    parameters = list(module.parameters())
+    if parameters and not any(p.requires_grad for p in parameters):
+        yield module
+    else:
+        for child in module.children():
+            yield from frozen_layers(child)
