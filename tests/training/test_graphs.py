@@ -166,6 +166,20 @@ def test_cuda_graph_trains_as_eager_does(data, precision):
 
 
 @cuda
+@pytest.mark.parametrize(
+    "settings",
+    [FAST, {**PAIRS, "name": "bitomm", "episodes": 9, "multi_shot_weight": 1, "resize": SIZE + 4}],
+    ids=["fast", "pairs"],
+)
+def test_cuda_graphs_of_all_stages_train_as_eager_does(data, settings):
+    eager, replayed = (
+        after_steps(make_step(data, "cuda", **settings), captured, steps=9)
+        for captured in (False, True)
+    )
+    assert replayed["totals"][0].item() == pytest.approx(eager["totals"][0].item(), rel=0.02)
+
+
+@cuda
 @pytest.mark.parametrize("settings", [{}, FAST])
 def test_cuda_capture_changes_nothing(data, settings):
     step = make_step(data, "cuda", **settings)
