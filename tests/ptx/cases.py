@@ -1,6 +1,7 @@
 """The calls that run as compiled PTX. Each costs a second or two of compiling for each kernel."""
 
 from ..kernels.cases import Case
+from ..triton_kernels import blocks
 
 # 3 × 25 rows and 2 × 25 keys: more than one tile of each, and a remainder.
 SMALL = dict(queries=3, ways=2, shots=2, size=(5, 5))
@@ -13,6 +14,7 @@ QUICK = {
     "distance": Case("tomm_distance", **SMALL, **OPTIONS, channels=144),  # with stored products
     "fused": Case("tomm_gpbp", **SMALL, conv=16),
     "nearest": Case("nearest", **SMALL, k=3, metric="euclidean", mask=True),
+    **blocks.QUICK,
 }
 
 SLOW = {
@@ -31,6 +33,7 @@ SLOW = {
     "wide": Case(
         "tomm_gpbp", key_channels=640, channels=640, groups=4, bilinear_dim=256, conv=64, padding=1
     ),
+    **blocks.SLOW,
 }
 
 CASES = QUICK | SLOW

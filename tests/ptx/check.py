@@ -26,6 +26,8 @@ from toan_kernels import backends
 from toan_kernels.triton import launch
 
 from ..kernels.accuracy import Target, check
+from ..kernels.cases import Case
+from ..triton_kernels.blocks import check_block
 from .cases import CASES, QUICK
 from .simulator import Driver, Hazard
 
@@ -79,7 +81,11 @@ def multiplying_by(products):
 def outcome(driver, target, case, products):
     try:
         with simulated(driver, target), multiplying_by(products):
-            check(target, case)
+            if isinstance(case, Case):
+                check(target, case)
+            else:
+                check_block(target, case, training=True)
+                check_block(target, case, training=False)
     except (AssertionError, Hazard, NotImplementedError) as error:
         return f"{type(error).__name__}: {error}"
     return "ok"

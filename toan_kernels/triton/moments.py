@@ -1,0 +1,117 @@
+"""The mean and covariance of GPBP's inputs, rows [n, c], each pass in one reading of them."""
+
+# mypy: allow-untyped-defs
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from toan_kernels.inputs import MomentsGradient, Rows
+
+from .cells import CONFIG, channel_values, plan_of
+from .launch import block, cdiv, launch
+from .tiles import dot, load, steps, store
+
+ROWS = tl.constexpr(2 * CONFIG.rows)
+
+
+@triton.jit
+def near_mean(tensor, rows, channel, C: tl.constexpr, BLOCK: tl.constexpr):
+    """A point about which sums of squares don't cancel: the median of three far-apart rows.
+
+    Every kernel gets the same bits for it, which the order of a sum would not promise.
+    """
+    rows = rows.to(tl.int64)
+    a = channel_values(tensor + rows // 7 * C, channel, C, BLOCK)
+    b = channel_values(tensor + rows * 3 // 7 * C, channel, C, BLOCK)
+    c = channel_values(tensor + rows * 6 // 7 * C, channel, C, BLOCK)
+    return tl.maximum(tl.minimum(a, b), tl.minimum(tl.maximum(a, b), c))
+
+
+@triton.jit
+def centred(tensor, row, rows, centre, channel, C: tl.constexpr, BLOCK: tl.constexpr):
+    tile = load(tensor + row * C, row < rows, channel, C, BLOCK).to(tl.float32)
+    return tl.where(row[:, None] < rows, tile - centre[None, :], 0.0)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def moments_kernel(
+    tensor, sums, centre, rows, splits,
+    C: tl.constexpr, BLOCK: tl.constexpr, PRODUCTS: tl.constexpr,
+):  # fmt: skip
+    """A program owns a block of the covariance and a share of the rows.
+
+    `sums` is [splits, C + 1, C]: the mean products about `centre`, and then the mean offset.
+    """
+    blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    split, pair = tl.program_id(0) % splits, tl.program_id(0) // splits
+    left, right = pair // blocks * BLOCK, pair % blocks * BLOCK
+    of_left = near_mean(tensor, rows, left, C, BLOCK)
+    of_right = near_mean(tensor, rows, right, C, BLOCK)
+    products = tl.full((BLOCK, BLOCK), 0.0, tl.float32)
+    total = tl.full((ROWS, BLOCK), 0.0, tl.float32)
+    for start in steps(split.to(tl.int64) * ROWS, rows, splits * ROWS):
+        row = start + tl.arange(0, ROWS)
+        b = centred(tensor, row, rows, of_right, right, C, BLOCK)
+        a = b if blocks == 1 else centred(tensor, row, rows, of_left, left, C, BLOCK)
+        products = dot(tl.trans(a), b, products, PRODUCTS)
+        total += b
+
+    share = sums + split.to(tl.int64) * (C + 1) * C
+    lefts, rights = left + tl.arange(0, BLOCK), right + tl.arange(0, BLOCK)
+    store(share + lefts * C, lefts < C, right, C, products / rows)
+    tl.store(share + C * C + rights, tl.sum(total, 0) / rows, (rights < C) & (left == 0))
+    tl.store(centre + rights, of_right, (rights < C) & (left == 0) & (split == 0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def moments_bwd_kernel(
+    tensor, carried, mean, slope, offset, out, rows,
+    WIDTH: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr, PRODUCTS: tl.constexpr,
+):  # fmt: skip
+    """A program owns a tile of rows and a block of channels, whose groups have WIDTH each."""
+    blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    channel = tl.program_id(0) % blocks * BLOCK
+    row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    acc = tl.full((ROWS, BLOCK), 0.0, tl.float32)
+    last = tl.minimum(tl.cdiv(channel + BLOCK, WIDTH) * WIDTH, C)
+    for start in steps(channel // WIDTH * WIDTH // BLOCK * BLOCK, last, BLOCK):
+        centre, inner = channel_values(mean, start, C, BLOCK), start + tl.arange(0, BLOCK)
+        slopes = load(slope + inner * C, inner < C, channel, C, BLOCK)
+        acc = dot(centred(tensor, row, rows, centre, start, C, BLOCK), slopes, acc, PRODUCTS)
+    acc += channel_values(offset, channel, C, BLOCK)[None, :]
+    acc += load(carried + row * C, row < rows, channel, C, BLOCK)
+    store(out + row * C, row < rows, channel, C, acc)
+
+
+def _precision(rows: Tensor) -> str:
+    """TF32 has at least the digits of a half type."""
+    return "float32" if rows.element_size() == 4 else "tf32"
+
+
+def moments_forward(x: Rows) -> tuple[Tensor, Tensor]:
+    (rows, c), plan = x.rows.shape, plan_of(x.rows)
+    width = block(c, CONFIG.width)
+    pairs = cdiv(c, width) ** 2
+    splits = plan.splits(2 * pairs, cdiv(rows, ROWS.value))
+    centre = x.rows.new_empty(c, dtype=torch.float32)
+    sums = centre.new_empty((splits, c + 1, c))
+    args = x.rows, sums, centre, rows, splits, c, width, plan.products
+    launch(moments_kernel, pairs * splits, plan, x.rows, *args)
+    return about_the_mean(centre, sums.sum(0))
+
+
+def about_the_mean(centre: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and covariance, from moments [c + 1, c] about `centre` with the first ones last."""
+    products, offset = moments[:-1], moments[-1]
+    return centre + offset, torch.addcmul(products, offset[:, None], offset, value=-1)
+
+
+def moments_backward(x: MomentsGradient) -> Tensor:
+    tensor, group = x.inputs
+    (rows, c), plan = tensor.shape, plan_of(tensor, _precision(tensor))
+    width, out = block(c, CONFIG.width), torch.empty_like(x.carried)
+    args = tensor, x.carried, x.mean, x.slope, x.offset, out, rows, group, c, width, plan.products
+    launch(moments_bwd_kernel, cdiv(rows, ROWS.value) * cdiv(c, width), plan, tensor, *args)
+    return out

@@ -1,0 +1,234 @@
+"""Batch norm, the activation and the pool of a conv block, on maps [N, h, w, c]."""
+
+# mypy: allow-untyped-defs
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from toan_kernels.inputs import Activation, Normalisation
+
+from .cells import CONFIG, beats, cell_tile, channel_values, leaky_relu, plan_of
+from .launch import block, cdiv, launch
+from .moments import near_mean
+from .tiles import load, steps, store
+
+ROWS = tl.constexpr(CONFIG.rows)
+SIZES = ["images", "h", "w"]
+
+
+class Affine(NamedTuple):
+    """What comes before the pool: batch norm, or only its bias, or with no bias nothing."""
+
+    bias: Tensor | None = None
+    weight: Tensor | None = None
+    mean: Tensor | None = None
+    variance: Tensor | None = None
+    eps: float = 0.0
+
+
+@triton.jit
+def standardised(values, affine, channel, C: tl.constexpr, BLOCK: tl.constexpr):
+    values = values.to(tl.float32)
+    if affine.mean is not None:
+        scale = tl.rsqrt(channel_values(affine.variance, channel, C, BLOCK) + affine.eps)
+        values = (values - channel_values(affine.mean, channel, C, BLOCK)[None, :]) * scale[None, :]
+    return values
+
+
+@triton.jit
+def pooled(
+    maps, affine, image, y, x, live, h, w, channel,
+    SIDE: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Each cell's highest value after `affine`, its corner, and its value when standardised."""
+    for corner in tl.static_range(SIDE * SIDE):
+        rows = maps + ((image * h + y * SIDE + corner // SIDE) * w + x * SIDE + corner % SIDE) * C
+        standard = standardised(load(rows, live, channel, C, BLOCK), affine, channel, C, BLOCK)
+        value = standard
+        if affine.weight is not None:
+            value *= channel_values(affine.weight, channel, C, BLOCK)[None, :]
+        if affine.bias is not None:
+            value += channel_values(affine.bias, channel, C, BLOCK)[None, :]
+        if corner == 0:
+            best, winner, its_standard = value, tl.full(value.shape, 0, tl.int32), standard
+        else:
+            later = beats(value, best)
+            best, winner = tl.where(later, value, best), tl.where(later, corner, winner)
+            its_standard = tl.where(later, standard, its_standard)
+    return best, winner, its_standard
+
+
+@triton.jit(do_not_specialize=SIZES)
+def activate_kernel(
+    maps, affine, out, slope, images, h, w,
+    SIDE: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A program owns a tile of cells and a block of channels."""
+    blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    channel = tl.program_id(0) % blocks * BLOCK
+    start = (tl.program_id(0) // blocks).to(tl.int64) * ROWS
+    image, y, x, live = cell_tile(start, images, h // SIDE, w // SIDE, ROWS)
+    best, _, _ = pooled(maps, affine, image, y, x, live, h, w, channel, SIDE, C, BLOCK)
+    store(out + (start + tl.arange(0, ROWS)) * C, live, channel, C, leaky_relu(best, slope))
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def channel_sums_kernel(maps, sums, rows, splits, C: tl.constexpr, BLOCK: tl.constexpr):
+    """A program sums a share of the rows, and their squares, about a point near their mean.
+
+    `sums` is [splits, 2, C].
+    """
+    channel, split = tl.program_id(0) // splits * BLOCK, tl.program_id(0) % splits
+    centre = near_mean(maps, rows, channel, C, BLOCK)[None, :]
+    total = tl.full((2 * ROWS, BLOCK), 0.0, tl.float32)
+    squares = total
+    for start in steps(split.to(tl.int64) * 2 * ROWS, rows, splits * 2 * ROWS):
+        row = start + tl.arange(0, 2 * ROWS)
+        tile = load(maps + row * C, row < rows, channel, C, BLOCK).to(tl.float32)
+        tile = tl.where(row[:, None] < rows, tile - centre, 0.0)
+        total += tile
+        squares += tile * tile
+    store_sums(sums, split, channel, total, squares, C)
+
+
+@triton.jit
+def store_sums(sums, split, channel, first, second, C: tl.constexpr):
+    channels = channel + tl.arange(0, first.shape[1])
+    tl.store(sums + split * 2 * C + channels, tl.sum(first, 0), channels < C)
+    tl.store(sums + (split * 2 + 1) * C + channels, tl.sum(second, 0), channels < C)
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def add_sums_kernel(maps, sums, first, second, rows, splits, C: tl.constexpr):
+    """A program adds up the shares of 16 channels. Given `maps`, it makes the mean and variance."""
+    channel = tl.program_id(0) * 16
+    a = tl.full((256, 16), 0.0, tl.float32)
+    b = a
+    for start in steps(0, splits, 256):
+        split = start + tl.arange(0, 256)
+        a += load(sums + split * 2 * C, split < splits, channel, C, 16)
+        b += load(sums + (split * 2 + 1) * C, split < splits, channel, C, 16)
+    total, other = tl.sum(a, 0), tl.sum(b, 0)
+    if maps is not None:
+        offset = total / rows
+        total = near_mean(maps, rows, channel, C, 16) + offset
+        other = other / rows - offset * offset
+        other = tl.where(other < 0, 0.0, other)
+    channels = channel + tl.arange(0, 16)
+    tl.store(first + channels, total, channels < C)
+    tl.store(second + channels, other, channels < C)
+
+
+@triton.jit(do_not_specialize=[*SIZES, "splits"])
+def normalise_sums_kernel(
+    maps, affine, grad, sums, slope, images, h, w, splits,
+    SIDE: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A program sums a share of the gradients of batch norm's bias and weight."""
+    channel, split = tl.program_id(0) // splits * BLOCK, tl.program_id(0) % splits
+    cells = images.to(tl.int64) * (h // SIDE) * (w // SIDE)
+    dbias = tl.full((ROWS, BLOCK), 0.0, tl.float32)
+    dweight = dbias
+    for start in steps(split.to(tl.int64) * ROWS, cells, splits * ROWS):
+        image, y, x, live = cell_tile(start, images, h // SIDE, w // SIDE, ROWS)
+        best, _, standard = pooled(maps, affine, image, y, x, live, h, w, channel, SIDE, C, BLOCK)
+        dbest = load(grad + (start + tl.arange(0, ROWS)) * C, live, channel, C, BLOCK)
+        dbest = tl.where(best <= 0, dbest * slope, dbest)
+        dbias += dbest
+        dweight += tl.where(live[:, None], dbest * standard, 0.0)
+    store_sums(sums, split, channel, dbias, dweight, C)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def normalise_bwd_kernel(
+    maps, affine, grad, dbias, dweight, dmaps, slope, images, h, w,
+    SIDE: tl.constexpr, C: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A program owns a tile of cells and a block of channels. An odd map's last row and column,
+    which the pool drops, have cells too, as they count in the statistics."""
+    blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    channel = tl.program_id(0) % blocks * BLOCK
+    start = (tl.program_id(0) // blocks).to(tl.int64) * ROWS
+    image, y, x, live = cell_tile(start, images, tl.cdiv(h, SIDE), tl.cdiv(w, SIDE), ROWS)
+    whole = live & (y < h // SIDE) & (x < w // SIDE)
+    best, winner, _ = pooled(maps, affine, image, y, x, whole, h, w, channel, SIDE, C, BLOCK)
+    dbest = load(grad + ((image * (h // SIDE) + y) * (w // SIDE) + x) * C, whole, channel, C, BLOCK)
+    dbest = tl.where(best <= 0, dbest * slope, dbest)
+
+    count = images.to(tl.float32) * h * w
+    shift = channel_values(dbias, channel, C, BLOCK)[None, :] / count
+    stretch = channel_values(dweight, channel, C, BLOCK)[None, :] / count
+    gain = channel_values(affine.weight, channel, C, BLOCK)
+    gain *= tl.rsqrt(channel_values(affine.variance, channel, C, BLOCK) + affine.eps)
+    for corner in tl.static_range(SIDE * SIDE):
+        row, column = y * SIDE + corner // SIDE, x * SIDE + corner % SIDE
+        offsets, inside = ((image * h + row) * w + column) * C, live & (row < h) & (column < w)
+        values = load(maps + offsets, inside, channel, C, BLOCK)
+        direct = tl.where(winner == corner, dbest, 0.0)
+        through_statistics = shift + standardised(values, affine, channel, C, BLOCK) * stretch
+        store(dmaps + offsets, inside, channel, C, (direct - through_statistics) * gain[None, :])
+
+
+def _tiling(x: Activation) -> tuple[int, int, int]:
+    """A cell's side, the channels in a block, and the number of blocks."""
+    channels = x.maps.shape[-1]
+    width = block(channels, CONFIG.width)
+    return 2 if x.pool else 1, width, cdiv(channels, width)
+
+
+def activate_after(affine: Affine, x: Activation) -> Tensor:
+    (images, h, w, c), (side, width, blocks) = x.maps.shape, _tiling(x)
+    out = x.maps.new_empty((images, h // side, w // side, c))
+    programs = cdiv(out.shape[:3].numel(), CONFIG.rows) * blocks
+    args = x.maps, affine, out, float(x.slope), images, h, w, side, c, width
+    launch(activate_kernel, programs, plan_of(x.maps), x.maps, *args)
+    return out
+
+
+def activate_forward(x: Activation) -> Tensor:
+    return activate_after(Affine(), x)
+
+
+def _add_sums(sums: Tensor, maps: Tensor | None) -> tuple[Tensor, Tensor]:
+    splits, _, c = sums.shape
+    first, second = sums.new_empty(c), sums.new_empty(c)
+    rows = 0 if maps is None else maps.numel() // c
+    args = maps, sums, first, second, rows, splits, c
+    launch(add_sums_kernel, cdiv(c, 16), plan_of(sums), sums, *args)
+    return first, second
+
+
+def normalise_forward(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
+    """The block's output, and the batch's mean and variance."""
+    maps, (_, width, blocks) = x.activation.maps, _tiling(x.activation)
+    plan, rows, c = plan_of(maps), maps.shape[:3].numel(), maps.shape[-1]
+    splits = plan.splits(blocks, cdiv(rows, 2 * CONFIG.rows))
+    sums = x.weight.new_empty((splits, 2, c))
+    launch(channel_sums_kernel, blocks * splits, plan, maps, maps, sums, rows, splits, c, width)
+    mean, variance = _add_sums(sums, maps)
+    affine = Affine(x.bias, x.weight, mean, variance, x.eps)
+    return activate_after(affine, x.activation), mean, variance
+
+
+def normalise_backward(
+    x: Normalisation, mean: Tensor, variance: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of maps, weight and bias."""
+    maps, slope = x.activation.maps, float(x.activation.slope)
+    (images, h, w, c), (side, width, blocks) = maps.shape, _tiling(x.activation)
+    plan, inputs = plan_of(maps), (maps, Affine(x.bias, x.weight, mean, variance, x.eps), grad)
+    splits = plan.splits(blocks, cdiv(grad.shape[:3].numel(), CONFIG.rows))
+    sums = x.weight.new_empty((splits, 2, c))
+    args = *inputs, sums, slope, images, h, w, splits, side, c, width
+    launch(normalise_sums_kernel, blocks * splits, plan, maps, *args)
+    dbias, dweight = _add_sums(sums, None)
+
+    dmaps = torch.empty_like(maps)
+    programs = cdiv(images * cdiv(h, side) * cdiv(w, side), CONFIG.rows) * blocks
+    rest = *inputs, dbias, dweight, dmaps, slope, images, h, w, side, c, width
+    launch(normalise_bwd_kernel, programs, plan, maps, *rest)
+    return dmaps, dweight, dbias
