@@ -2,19 +2,18 @@
 
 import json
 import multiprocessing
+import signal
 import threading
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import toan_kernels as tk
 from toan_kernels import __main__ as command
-from toan_kernels import backends, reference
-from toan_kernels.backends import Kernel
-from toan_kernels.ops.op import Op
-from toan_kernels.ops.tomm import OP as TOMM_OP
+from toan_kernels import backends, cpu, reference
 
 from .accuracy import Target, assert_within_bounds, check, differentiate
 from .cases import PATHS, Case
@@ -22,65 +21,65 @@ from .test_autograd import CustomCalls
 
 triton = pytest.importorskip("triton")
 first_use = pytest.importorskip("toan_kernels.first_use")
-launch, store, trial = first_use.launch, first_use.store, first_use.trial
+kernels = pytest.importorskip("toan_kernels.triton")
+checking, tables = first_use.check, kernels.tables
 
 pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="plants faults in the interpreter"),
     pytest.mark.filterwarnings("error:toan_kernels"),
 ]
-CASE, AUTO, CPU = Case("tomm", size=(2, 3), key_channels=4, channels=4), Target("auto"), "cpu"
-TABLE, OTHER = (f"triton:{name}" for name in launch.VARIANTS[:2])
+CASE, AUTO = Case("tomm", size=(2, 3), key_channels=4, channels=4), Target("auto")
+CPU = torch.device("cpu")
 
 
 class Machine:
-    """A GPU on which a contender takes the planted time, and `ran` lists the user's kernels."""
+    """A GPU on which a back end takes the planted time. `ran` lists the user's own kernels."""
 
     def __init__(self, monkeypatch):
-        self.patch, self.times, self.timings, self.trials, self.ran = monkeypatch, {}, 0, [], []
-        self.variant = None
-        hold_trial, run = first_use.hold_trial, Op._launch
+        self.patch, self.timings, self.checks, self.ran = monkeypatch, [], [], []
+        self.times = {"on_triton": 1, "on_torch": 2}
+        check_and_time = first_use.check_and_time
 
-        def counted(op, x, question):
-            self.trials.append(question)
-            return hold_trial(op, x, question)
-
-        def spy(op, choice, *args, **kwargs):
-            self.variant = choice
-            if threading.current_thread() is threading.main_thread():
-                self.ran.append(choice)
-            return run(op, choice, *args, **kwargs)
+        def counted(key, *rest):
+            self.checks.append(key)
+            return check_and_time(key, *rest)
 
         def clock(call, device):
-            self.timings += 1
-            return self.times.get(call.args[0], 2 if call.args[0] == "torch" else 1)
+            self.timings.append(call.args[1])
+            return self.times[call.func.__name__]
 
-        monkeypatch.setitem(backends.FAST, CPU, "triton")
-        monkeypatch.setattr(first_use, "hold_trial", counted)
-        monkeypatch.setattr(Op, "_launch", spy)
-        monkeypatch.setattr(trial, "seconds", clock)
+        monkeypatch.setitem(backends.FAST, "cpu", "triton")
+        monkeypatch.setattr(first_use, "check_and_time", counted)
+        monkeypatch.setattr(checking, "device_seconds", clock)
         self.restart()
 
     def restart(self):
-        self.patch.setattr(first_use, "_choices", {})
+        self.patch.setattr(first_use, "_backends", {})
         self.patch.setattr(first_use, "_warned", set())
-        self.patch.setattr(TOMM_OP, "_forward_ran_on_torch", set())
+        first_use._announce.cache_clear()
         backends.warn_once.cache_clear()
         self.ran.clear()
+
+    def note(self, name):
+        if threading.current_thread() is threading.main_thread():
+            self.ran.append(name)
 
     def plant(self, output=lambda out: out, gradient=lambda grad: grad):
         """A `tomm` that is the reference but for these faults, and far quicker to run."""
 
         def forward(x):
+            self.note("forward")
             stats = torch.ones(*x.key.shape[:2], 2, x.query.shape[1:3].numel())
             return output(reference.tomm(x).contiguous()), stats
 
-        def backward(x, results, grad):
-            assert results[1].all(), "these statistics are not this kernel's"
-            found = backends.package("cpu").OPS["tomm"]
-            gradients = found.backward(x, found.forward(x), grad)
-            return gradients | {"key": gradient(gradients["key"])}
+        def backward(x, out, stats, grad):
+            self.note("backward")
+            assert stats.all(), "these statistics are not this kernel's"
+            dquery, dkey, dvalue = cpu.tomm_backward(x, *cpu.tomm_forward(x), grad)
+            return dquery, gradient(dkey), dvalue
 
-        self.patch.setitem(backends.package("triton").OPS, "tomm", Kernel(forward, backward))
+        self.patch.setattr(kernels, "tomm_forward", forward)
+        self.patch.setattr(kernels, "tomm_backward", backward)
 
 
 @pytest.fixture
@@ -101,7 +100,14 @@ def call(case=CASE, backend="auto"):
 
 
 def stored():
-    return sorted(store.folder(torch.device(CPU)).glob("*.json"))
+    return sorted(tables.cache_folder(CPU).glob("*.json"))
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -111,36 +117,40 @@ def stored():
         replace(PATHS["tomm"], mask=True, dropout=0.2, labels=(1, 0, 1), softmax="joint"),
         replace(PATHS["tomm_distance"], key_size=(1, 1), scale=-1.0),
         replace(PATHS["tomm_gpbp+conv"], shots=1, padding=1),
+        Case("nearest", k=3, metric="euclidean", mask=True, key_size=(1, 2)),
     ],
     ids=lambda case: case.op,
 )
-def test_the_real_kernels_pass_their_trial(gpu, monkeypatch, case, dtype):
-    monkeypatch.setattr(launch, "VARIANTS", launch.VARIANTS[:1])
+def test_the_real_kernels_pass_their_check(gpu, case, dtype):
     check(replace(AUTO, dtype=dtype), replace(case, size=(3, 3), queries=1), extreme=True)
-    assert set(gpu.ran) == {TABLE}
+    assert set(first_use._backends.values()) == {"triton"}
 
 
-@pytest.mark.parametrize("winner", ["torch", TABLE, OTHER])
-def test_the_fastest_runs_and_is_remembered(planted, winner):
+@pytest.mark.parametrize("winner", ["on_torch", "on_triton"])
+def test_the_faster_runs_and_is_remembered(planted, winner):
     planted.times[winner] = 0.5
     for _ in range(2):
         check(AUTO, CASE)
         check(AUTO, CASE)
-        assert set(planted.ran) == {winner} - {"torch"}
+        assert bool(planted.ran) == (winner == "on_triton")
         planted.restart()
-    assert len(planted.trials) == 1
+    assert len(planted.checks) == 1
 
 
-def test_the_clock_counts_the_host(monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr(trial.time, "perf_counter", lambda: now[0])
-    assert trial.seconds(lambda: now.append(now.pop() + 7), torch.device(CPU)) == 7
+def test_one_line_says_what_the_wait_is_for(planted, capsys):
+    call()
+    call(replace(CASE, channels=5))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "compiling and checking tomm" in line
+    planted.restart()
+    call()
+    assert capsys.readouterr().err == ""
 
 
-def test_what_gets_a_trial_of_its_own(planted, monkeypatch):
+def test_what_gets_a_check_of_its_own(planted, monkeypatch):
     for same in (CASE, replace(CASE, queries=4), replace(CASE, scale=0.1, seed=1)):
         call(same)
-    assert len(planted.trials) == 1
+    assert len(planted.checks) == 1
     changes = [
         dict(queries=5),
         dict(ways=3),
@@ -155,50 +165,42 @@ def test_what_gets_a_trial_of_its_own(planted, monkeypatch):
     for change in changes:
         call(replace(CASE, **change))
     CASE("auto", **replace(AUTO, dtype=torch.float16).place(CASE.tensors()))
-    monkeypatch.setattr(launch, "precision_of", lambda x: "tf32")
+    monkeypatch.setattr(kernels.launch, "matmul_precision", lambda dtype: "tf32")
     call()
-    assert len(planted.trials) == len(stored()) == 1 + len(changes) + 2
+    assert len(planted.checks) == len(stored()) == 1 + len(changes) + 2
 
 
 @pytest.mark.parametrize("changed", ["torch", "triton", "source"])
-def test_a_verdict_holds_for_one_release_of_everything(planted, monkeypatch, tmp_path, changed):
+def test_a_choice_holds_for_one_release_of_everything(planted, monkeypatch, tmp_path, changed):
     call()
     planted.restart()
     if changed == "source":
         (tmp_path / "kernel.py").write_text("changed")
-        monkeypatch.setattr(store, "PACKAGE", tmp_path)
+        monkeypatch.setattr(tables, "PACKAGE", tmp_path)
     else:
         monkeypatch.setattr({"torch": torch, "triton": triton}[changed], "__version__", "9.9")
-    monkeypatch.setattr(store, "setting", store.setting.__wrapped__)
+    monkeypatch.setattr(tables, "setting", tables.setting.__wrapped__)
     call()
-    assert len(planted.trials) == 2
+    assert len(planted.checks) == 2
 
 
-def fails_to_compile(out):
-    raise RuntimeError("ptxas failed")
-
-
-def needs_too_much(out):
-    raise triton.runtime.errors.OutOfResources(300_000, 101_376, "shared memory")
-
-
-FAULTS = {
+TRITONS_OWN = {
     "result is off": lambda out: out * 1.001,
     "off by nan": lambda out: out.flatten().index_fill(0, torch.tensor(5), torch.nan).view_as(out),
     "disagrees": lambda out: out if out.shape[1] <= 3 else out.roll(1, 1),  # only at full size
-    "ptxas failed": fails_to_compile,
-    "no tiles fit.*shared memory": needs_too_much,
+    "CompilationError": raising(triton.CompilationError(None, None, "no such layout")),
+    "shared memory": raising(triton.OutOfResources(300_000, 101_376, "shared memory")),
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", TRITONS_OWN)
 def test_a_faulty_kernel_gives_one_warning_and_torch_runs(gpu, fault):
-    gpu.plant(output=FAULTS[fault])
-    for _ in range(2):  # the second process reads the verdict
+    gpu.plant(output=TRITONS_OWN[fault])
+    for _ in range(2):  # the second process reads the choice
         with pytest.warns(RuntimeWarning, match=f"{fault}.*send us.*-m toan_kernels") as caught:
             for case in [replace(CASE, queries=queries) for queries in (6, 6, 20)]:
                 check(AUTO, case)
-        assert (len(caught), gpu.ran, len(gpu.trials)) == (1, [], 2)
+        assert (len(caught), gpu.ran, len(gpu.checks)) == (1, [], 2)
         gpu.restart()
 
 
@@ -207,47 +209,124 @@ def test_gradients_are_checked_once_they_are_asked_for(gpu):
     call()
     with pytest.warns(RuntimeWarning, match="gradient of key is off"):
         check(AUTO, CASE)
-    assert gpu.ran == [TABLE]
+    assert gpu.ran == ["forward"]
 
 
-def test_one_wrong_variant_condemns_all_but_one_that_does_not_fit_only_drops_out(gpu):
-    gpu.plant(lambda out: needs_too_much(out) if gpu.variant == TABLE else out)
+@pytest.mark.parametrize(
+    "error",
+    [
+        triton.runtime.errors.PTXASError("`ptxas` failed with error code -2"),
+        OSError("No space left on device"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+    ],
+    ids=repr,
+)
+def test_an_error_that_may_pass_is_not_stored(gpu, error):
+    gpu.plant(raising(error))
+    with pytest.warns(RuntimeWarning, match=type(error).__name__):
+        check(AUTO, CASE)
+    gpu.restart()
+    gpu.plant()
+    check(AUTO, CASE)
+    assert gpu.ran == ["forward", "backward"]
+
+
+def test_a_full_gpu_is_the_callers_error_and_is_not_remembered(gpu):
+    gpu.plant(raising(torch.OutOfMemoryError("CUDA out of memory")))
+    with pytest.raises(torch.OutOfMemoryError):
+        call()
+    assert (stored(), first_use._backends) == ([], {})
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("No available kernel")])
+def test_where_torch_cannot_run_the_checked_kernels_do(planted, monkeypatch, error):
+    monkeypatch.setattr(backends.package("torch"), "tomm", raising(error))
     call()
-    gpu.plant(lambda out: -out if gpu.variant == OTHER else out)
-    with pytest.warns(RuntimeWarning, match=f"{OTHER} disagrees"):
-        call(replace(CASE, channels=5))
-    assert gpu.ran == [OTHER]
+    assert (planted.ran, stored()) == (["forward"], [])
 
 
-def test_a_full_gpu_is_not_held_against_the_kernel(gpu):
-    def full(out):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+def test_the_callers_choice_of_sdpa_kernels_does_not_stop_the_check(planted):
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        call(replace(CASE, size=(9, 9)))
+    assert planted.ran == ["forward"]
 
-    gpu.plant(full)
-    with pytest.warns(RuntimeWarning, match="out of memory"):
+
+def test_an_earlier_device_assert_is_raised_as_the_callers(planted, monkeypatch):
+    monkeypatch.setattr(checking, "_wait_for", raising(RuntimeError("device-side assert")))
+    with pytest.raises(RuntimeError, match=r"^device-side assert"):
         call()
     assert stored() == []
 
 
+def test_a_kernel_that_spoils_the_context_stops_this_process_and_not_the_next(gpu, monkeypatch):
+    with monkeypatch.context() as patch:
+
+        def spoil(out):
+            patch.setattr(checking, "_wait_for", raising(RuntimeError("illegal memory access")))
+            return out
+
+        gpu.plant(spoil)
+        with pytest.raises(RuntimeError, match="spoiled this process's CUDA context"):
+            call()
+    gpu.restart()
+    with pytest.warns(RuntimeWarning, match="illegal memory access"):
+        check(AUTO, CASE, wanted=())
+
+
+def test_ctrl_c_comes_through_at_once_and_the_check_then_stops(gpu):
+    interrupted, threads = threading.Event(), []
+
+    def compile_slowly(out):
+        threads.append(threading.current_thread())
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert interrupted.wait(60), "the caller waited for the check"
+        return out
+
+    gpu.plant(compile_slowly)
+    with pytest.raises(KeyboardInterrupt):
+        call()
+    assert threads[0].is_alive()
+    interrupted.set()
+    threads[0].join()
+    assert (len(threads), stored(), first_use._backends) == (1, [], {})
+
+
+@pytest.mark.parametrize(("hunger", "queries"), [(1, 64), (4, 16), (100, None)])
+def test_a_hungry_torch_is_timed_on_fewer_queries_or_not_at_all(
+    planted, monkeypatch, hunger, queries
+):
+    """`hunger` is what the check would take at full size, in units of twice the call's memory."""
+    case = replace(CASE, queries=64)
+    call_bytes = 4 * (call(case, "torch").numel() + sum(t.numel() for t in case.tensors().values()))
+    each = hunger * 2 * call_bytes // 64 - 1
+    monkeypatch.setattr(checking._Check, "allocated", lambda self, counts: each * counts.P)
+    monkeypatch.setattr(checking, "LEAST_MEMORY", 0)
+    monkeypatch.setattr(checking, "FEWEST_ROWS", 4 * 6 * case.ways * case.shots)
+    planted.times["on_torch"] = 0
+    call(case)
+    assert {x.query.shape[1] for x in planted.timings} == ({queries} if queries else set())
+    assert planted.ran == ([] if queries else ["forward"])
+
+
 @pytest.mark.parametrize(
     "damage",
-    [b"", b"\xff\x00{", b"[]", json.dumps({"choice": "torch"}).encode(), "an unknown variant"],
+    [b"", b"\xff\x00{", b"[]", json.dumps({"backend": "torch"}).encode(), "an unknown back end"],
 )
 def test_a_corrupt_cache_costs_only_time(planted, damage):
     call()
     (path,) = stored()
     good = path.read_bytes()
-    path.write_bytes(damage if isinstance(damage, bytes) else good.replace(b":table", b":chair"))
+    path.write_bytes(damage if isinstance(damage, bytes) else good.replace(b'"triton",', b'"x",'))
     planted.restart()
     call()
-    assert (planted.ran, path.read_bytes()) == ([TABLE], good)
+    assert (len(planted.checks), planted.ran, path.read_bytes()) == (2, ["forward"], good)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(planted, tmp_path):
     (tmp_path / "cache").write_text("a file, which stops root too")
     call()
     call()
-    assert (planted.ran, len(planted.trials)) == ([TABLE] * 2, 1)
+    assert (planted.ran, len(planted.checks)) == (["forward"] * 2, 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -259,23 +338,23 @@ def test_several_processes_at_once(planted):
         torch.set_num_threads(1)
         start.wait()
         call()
-        assert planted.ran == [TABLE]
+        assert planted.ran == ["forward"]
 
     processes = [context.Process(target=work) for _ in range(start.parties)]
     for process in processes:
         process.start()
     assert [process.join() or process.exitcode for process in processes] == [0] * start.parties
     call()
-    assert (len(stored()), planted.trials) == (1, [])
+    assert (len(stored()), planted.checks) == (1, [])
 
 
 def test_deterministic_mode_checks_but_uses_no_timing(planted):
-    planted.times["torch"] = 0
+    planted.times["on_torch"] = 0
     call()
     torch.use_deterministic_algorithms(True)
-    planted.timings = 0
+    planted.timings.clear()
     call()
-    assert (planted.ran, planted.timings) == ([TABLE], 0)
+    assert (planted.ran, planted.timings) == (["forward"], [])
     planted.plant(lambda out: -out)
     with pytest.warns(RuntimeWarning, match="disagrees"):
         call(replace(CASE, channels=5))
@@ -286,41 +365,41 @@ def test_a_named_back_end_is_never_replaced(gpu):
     with pytest.warns(RuntimeWarning, match="disagrees"):
         right = call()
     torch.testing.assert_close(call(backend="triton"), -right)
-    assert len(gpu.trials) == 1
+    assert len(gpu.checks) == 1
 
 
-def test_a_trial_leaves_the_callers_state_and_tensors_alone(planted):
+def test_a_check_leaves_the_callers_state_and_tensors_alone(planted):
     tensors = {name: x.requires_grad_() for name, x in AUTO.place(CASE.tensors()).items()}
     before = {name: (x.detach().clone(), x._version) for name, x in tensors.items()}
     state = torch.get_rng_state()
-    # A checkpoint counts the tensors that are saved under it, so it would notice a trial's.
+    # A checkpoint counts the tensors that are saved under it, so it would notice a check's.
     out = checkpoint(lambda: CASE("auto", **tensors), use_reentrant=False)
     assert all(x.grad is None for x in tensors.values())
     out.sum().backward()
-    with torch.inference_mode(), torch.autocast(CPU, torch.float16):
+    with torch.inference_mode(), torch.autocast("cpu", torch.float16):
         CASE("auto", **tensors)
-    assert set(planted.ran) == {TABLE}
+    assert set(first_use._backends.values()) == {"triton"}
     assert torch.equal(torch.get_rng_state(), state)
     for name, x in tensors.items():
         assert torch.equal(x, before[name][0]) and x._version == before[name][1]
 
 
-def test_a_capture_holds_no_trial_but_takes_an_earlier_verdict(planted, monkeypatch):
+def test_a_capture_makes_no_check_but_takes_an_earlier_choice(planted, monkeypatch):
     def captured():
         with monkeypatch.context() as patch:
-            patch.setattr(first_use, "_capturing", lambda shapes: True)
+            patch.setattr(first_use, "_capturing", lambda device: True)
             check(AUTO, CASE)
 
     captured()
-    assert (planted.trials, planted.ran) == ([], [])
+    assert (planted.checks, planted.ran) == ([], [])
     check(AUTO, CASE)
     planted.restart()
     captured()
-    assert (len(planted.trials), planted.ran) == (1, [TABLE] * 2)
+    assert (len(planted.checks), planted.ran) == (1, ["forward", "backward"])
 
 
-@pytest.mark.parametrize("winner", ["torch", OTHER])
-def test_compiled_code_holds_the_trial_when_it_runs(planted, winner):
+@pytest.mark.parametrize("winner", ["on_torch", "on_triton"])
+def test_compiled_code_makes_the_check_when_it_runs(planted, winner):
     planted.times[winner] = 0.5
     tensors = AUTO.place(CASE.tensors())
 
@@ -329,24 +408,25 @@ def test_compiled_code_holds_the_trial_when_it_runs(planted, winner):
             return tk.tomm(**tensors)
 
     torch.export.export(Align(), ("auto",), tensors)
-    assert planted.trials == []
+    assert planted.checks == []
     torch.compiler.reset()
     got = differentiate(
         torch.compile(Align(), backend="aot_eager", fullgraph=True), "auto", tensors
     )
     assert_within_bounds(got, differentiate(CASE, "reference", tensors))
-    assert (len(planted.trials), planted.ran) == (1, [winner] * 2 * (winner != "torch"))
+    assert len(planted.checks) == 1
+    assert planted.ran == (["forward", "backward"] if winner == "on_triton" else [])
 
 
 def test_a_choice_that_changes_between_the_passes_mixes_nothing_up(planted):
-    planted.times["torch"] = 0
+    planted.times["on_torch"] = 0
     tensors = AUTO.place(CASE.tensors())
 
     def switch_before_backward(out):
         torch.use_deterministic_algorithms(True)  # whose choice is the kernel
         return out.square().sum()
 
-    with CustomCalls():  # under a dispatch mode, as in a trace, each pass is resolved as it runs
+    with CustomCalls():  # under a dispatch mode, as in a trace, the choice is made inside the op
         got = differentiate(CASE, "auto", tensors, loss=switch_before_backward)
     truth = differentiate(CASE, "reference", tensors, loss=switch_before_backward)
     assert_within_bounds(got, truth)
@@ -354,11 +434,17 @@ def test_a_choice_that_changes_between_the_passes_mixes_nothing_up(planted):
 
 def test_the_command_shows_what_was_chosen_and_why(gpu, capsys):
     gpu.plant(gradient=lambda grad: -grad)
-    gpu.times[OTHER] = 25e-6
+    gpu.times["on_triton"] = 25e-6
     call()
     with pytest.warns(RuntimeWarning):
         check(AUTO, CASE)
-    command._show_choices(torch.device(CPU))
+    command._show_choices(CPU)
     shown = capsys.readouterr().out
-    assert f"{OTHER} for tomm (float32; query 6×4" in shown and f"{OTHER} 25 µs" in shown
-    assert "torch for tomm (float32, with gradients" in shown and "gradient of key" in shown
+    assert "triton for tomm (float32, query 6×4" in shown and "triton 25 µs" in shown
+    assert "torch for tomm (float32" in shown and "with gradients" in shown
+    assert "gradient of key" in shown
+
+
+def test_tuning_without_a_gpu_says_so():
+    with pytest.raises(SystemExit, match="PyTorch sees no GPU"):
+        command.main(["tune"])
