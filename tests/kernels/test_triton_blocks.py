@@ -25,7 +25,9 @@ def test_block_kernels(kernels, block, training):
 def test_a_tied_pool_gives_one_corner_the_gradient(float32):
     block = ConvBlock(1, 20, padding=0, pool=True, backend="triton").to(float32.device)
     y = torch.randn(3, 20, 2, 3).repeat_interleave(2, -1).repeat_interleave(2, -2)
-    ours, plain = (y.to(float32.device, t).clone().requires_grad_() for t in (y.dtype, torch.double))
+    ours, plain = (
+        y.to(float32.device, t).clone().requires_grad_() for t in (y.dtype, torch.double)
+    )
     random_loss(F.max_pool2d(F.relu(copy.deepcopy(block).double().norm(plain)), 2)).backward()
     random_loss(block.finish(ours)).backward()
     assert_within_bounds({"dy": ours.grad}, {"dy": plain.grad})

@@ -13,6 +13,7 @@ from toan_kernels.backends import warn_once
 from toan_kernels.first_use import store
 from toan_kernels.first_use.check import Choice, DeviceFault, check_and_time
 from toan_kernels.first_use.key import CacheKey, key_of
+from toan_kernels.triton.samples import GRADIENTS
 
 PLEASE_REPORT = "Please send us this message and the output of `python -m toan_kernels`."
 
@@ -23,6 +24,8 @@ _one_at_a_time = threading.Lock()
 
 def prefers_triton(op: str, x: Any, differentiated: bool) -> bool:
     """From memory, from disk, or from a check made now. `x` is the op's record of `inputs.py`."""
+    if op not in GRADIENTS:  # the conv block's kernels save passes over memory at every size
+        return True
     key = key_of(op, x, differentiated)
     if key not in _backends:
         with _one_at_a_time:

@@ -5,10 +5,14 @@ import functools
 import torch
 import triton
 
+from .conv import conv_backward, conv_forward
 from .gpbp_bwd import gpbp_backward
 from .gpbp_fwd import gpbp_forward
+from .moments import moments_backward, moments_forward
 from .nearest_bwd import nearest_backward
 from .nearest_fwd import nearest_forward
+from .normalise import activate_forward, normalise_backward, normalise_forward
+from .stem import stem_backward, stem_forward, stem_moments_forward
 from .tomm_bwd import tomm_backward
 from .tomm_distance_bwd import tomm_distance_backward
 from .tomm_distance_fwd import tomm_distance_forward
@@ -16,10 +20,20 @@ from .tomm_fwd import tomm_forward
 from .tomm_gpbp_fwd import tomm_gpbp_forward
 
 __all__ = [
+    "activate_forward",
+    "conv_backward",
+    "conv_forward",
     "gpbp_backward",
     "gpbp_forward",
+    "moments_backward",
+    "moments_forward",
     "nearest_backward",
     "nearest_forward",
+    "normalise_backward",
+    "normalise_forward",
+    "stem_backward",
+    "stem_forward",
+    "stem_moments_forward",
     "tomm_backward",
     "tomm_distance_backward",
     "tomm_distance_forward",

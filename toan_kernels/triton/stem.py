@@ -73,7 +73,10 @@ def stem_bwd_kernel(
     weights = weight_tile(weight, channel, OUT, BLOCK).to(pixels.dtype.element_ty)
     biases = channel_values(bias, channel, OUT, BLOCK)[:, None]
     zeros = tl.full((BLOCK, ROWS), 0.0, tl.float32)
-    dweight, dbias = tl.full((BLOCK, PADDED_TAPS), 0.0, tl.float32), tl.full((BLOCK,), 0.0, tl.float32)
+    dweight, dbias = (
+        tl.full((BLOCK, PADDED_TAPS), 0.0, tl.float32),
+        tl.full((BLOCK,), 0.0, tl.float32),
+    )
     for start in steps(split.to(tl.int64) * ROWS, cells, splits * ROWS):
         image, y, x, live = cell_tile(start, images, (h - 2) // 2, (w - 2) // 2, ROWS)
         tiles = (
