@@ -20,6 +20,11 @@ ESSENTIAL = {
     "test_options[*-tomm_distance-three-shots]": EVERY_TYPE,
     "test_options[*-gpbp+conv-padded]": EVERY_TYPE,
     "test_fused_forward[*-tomm_gpbp+conv-padded]": EVERY_TYPE,
+    "test_scores_that_round[*": ("bfloat16", "float32"),
+    "test_copies_of_a_key_are_found_in_order[*": ("bfloat16", "float32"),
+    "test_block_kernels[*-stem-": EVERY_TYPE,
+    "test_block_kernels[*-block-": EVERY_TYPE,
+    "test_block_kernels[*-statistics-": EVERY_TYPE,
     "test_full_sizes[*-tomm-1-shot]": ("bfloat16", "float32"),
     "test_full_sizes[*-gpbp+conv-1024]": ("bfloat16", "tf32"),
     "test_full_sizes[*-tomm_gpbp+conv-inference]": ("bfloat16", "tf32"),
@@ -54,9 +59,11 @@ def choose(tests: list[str], backend: str, scope: str) -> list[str]:
         for test in tests
         if matches(pattern, test) and f"{backend}-{kind}" in test
     ]
+    if scope == "essential" and backend == "triton":
+        return list(dict.fromkeys(essential))
     # In no order, so that no type waits for all of another.
     others = sorted(tests, key=lambda test: zlib.crc32(test.encode()))
-    return list(dict.fromkeys(essential + others * (scope == "all" or backend != "triton")))
+    return list(dict.fromkeys(essential + others))
 
 
 class Shard:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import toan_kernels as tk
 from toan_kernels import __main__ as command
-from toan_kernels import backends, cpu, reference
+from toan_kernels import backends, reference
 
 from .accuracy import Target, assert_within_bounds, check, differentiate
 from .cases import PATHS, Case
@@ -75,6 +75,7 @@ class Machine:
         def backward(x, out, stats, grad):
             self.note("backward")
             assert stats.all(), "these statistics are not this kernel's"
+            cpu = backends.package("cpu")
             dquery, dkey, dvalue = cpu.tomm_backward(x, *cpu.tomm_forward(x), grad)
             return dquery, gradient(dkey), dvalue
 

@@ -79,11 +79,43 @@ def test_tensors_on_another_device_than_the_current_one(gpu, case):
 
 
 @pytest.mark.filterwarnings("error:toan_kernels")
-def test_auto_holds_its_trial_in_the_warm_up_and_is_then_captured(gpu):
+def test_auto_makes_its_check_in_the_warm_up_and_is_then_captured(gpu):
     torch.use_deterministic_algorithms(False)
     case = replace(PATHS["tomm_distance"], queries=3)
     static = gpu.place(case.tensors())
     graph, results = capture(lambda: differentiate(case, "auto", static, loss=_square_sum))
     graph.replay()
-    expected = differentiate(case, "auto", static, loss=_square_sum)
-    assert max(relative_error(results[name], expected[name]) for name in expected) < 1e-2
+    exact = {name: tensor.double() for name, tensor in static.items()}
+    truth = differentiate(case, "reference", exact, loss=_square_sum)
+    bound = 1e-4 if gpu.full_precision else 4 * torch.finfo(torch.bfloat16).eps
+    assert max(relative_error(results[name], truth[name]) for name in truth) < bound
+
+
+@pytest.mark.filterwarnings("error:toan_kernels")
+@pytest.mark.parametrize("op", ["tomm", "tomm_distance", "gpbp", "nearest"])
+def test_the_first_call_takes_at_most_twice_the_memory_more(gpu, op, monkeypatch, tmp_path):
+    from toan_kernels import first_use
+    from toan_kernels.triton import samples, workloads
+
+    torch.use_deterministic_algorithms(False)
+    monkeypatch.setattr(first_use, "_backends", {})
+    monkeypatch.setattr(first_use.store, "cache_folder", lambda device: tmp_path)
+    shapes = workloads.inputs(op, replace(workloads.PAPER, queries=300), gpu.dtype)
+
+    def peak(function):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+
+    def inputs():
+        return samples.sample(op, shapes, samples.counts_of(shapes), torch.device("cuda", 0))
+
+    def call():
+        x = inputs()
+        samples.on_triton(op, x, torch.ones_like(samples.on_triton(op, x, None)["result"]))
+
+    x = inputs()
+    workspaces = 2 * (33 << 20)  # cuBLAS takes them once for each thread, and keeps them
+    allowed = max(2 * peak(call), first_use.check.LEAST_MEMORY) + workspaces
+    assert peak(lambda: first_use.prefers_triton(op, x, True)) <= allowed

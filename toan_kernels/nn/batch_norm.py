@@ -1,12 +1,15 @@
 """Batch norm as an affine map, so that it can be folded into the layer before it."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan_kernels.backends import Backend
-from toan_kernels.inputs import at_least_float32, full_precision
+from toan_kernels.backends import PLAIN, Backend, choose, has_kernel, package
+from toan_kernels.inputs import at_least_float32, full_precision, needs_gradient
 from toan_kernels.nn.plain import is_plain
+from toan_kernels.ops.eager import is_watched
 from toan_kernels.ops.moments import group_moments
 
 
@@ -35,9 +38,12 @@ def track(norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor, count: int) -> N
     running_mean, running_variance = running_statistics(norm)
     with torch.no_grad():
         norm.num_batches_tracked.add_(1)
-        rate = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
-        running_mean += rate * (mean.detach() - running_mean)
-        running_variance += rate * (variance.detach() * (count / (count - 1)) - running_variance)
+        rate: Any = norm.momentum
+        if rate is None:  # the plain mean of all batches
+            rate = 1 / norm.num_batches_tracked.to(running_mean.dtype)
+        running_mean.lerp_(mean.detach().to(running_mean), rate)
+        unbiased = variance.detach() * (count / (count - 1))
+        running_variance.lerp_(unbiased.to(running_variance), rate)
 
 
 def fold(
@@ -49,9 +55,21 @@ def fold(
     return (weight * gain[:, None, None, None]).to(weight.dtype), norm.bias + gain * shift
 
 
-def fold_running(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> tuple[Tensor, Tensor]:
+def fold_running(
+    conv: nn.Conv2d, norm: nn.BatchNorm2d, backend: Backend = "torch"
+) -> tuple[Tensor, Tensor]:
     """`fold` with the running statistics. It is cheap, so nothing is cached to go stale."""
-    return fold(conv.weight, conv.bias, norm, *running_statistics(norm))
+    weight, bias = conv.weight, conv.bias
+    tensors = weight, bias, norm.weight, norm.bias, *running_statistics(norm)
+    # A compiler fuses these few steps by itself. Eagerly on a GPU, each would be a launch.
+    if backend not in PLAIN and not is_watched(*tensors) and not needs_gradient(*tensors):
+        name = choose(backend, weight.device, weight.dtype)
+        if has_kernel(name, "fold") and norm.weight.device == weight.device:
+            device = weight.device.type
+            mixed = torch.is_autocast_enabled(device)
+            dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
+            return package(name).fold_forward(weight, bias, norm, dtype)
+    return fold(weight, bias, norm, *running_statistics(norm))
 
 
 def fold_batch(

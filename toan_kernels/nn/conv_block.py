@@ -1,6 +1,5 @@
 """The block that the encoder and the comparator are made of."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -15,7 +14,7 @@ from toan_kernels.ops.checks import autocast
 class ConvBlock(nn.Module):
     """A 3×3 conv, batch norm, (Leaky)ReLU and an optional 2×2 max-pool, on maps [N, c, h, w].
 
-    The `cpu` back end has kernels for it. The others use PyTorch's layers, so cuDNN on a GPU.
+    The `cpu` and `triton` back ends have kernels for it. The others use PyTorch's layers.
     """
 
     def __init__(
@@ -55,18 +54,19 @@ class ConvBlock(nn.Module):
         if self.pool and maps.shape[-1] == 3 and not needs_gradient(maps):
             return self._stem(maps).movedim(-1, 1)
         weight, bias = self.conv_parameters()
-        bias = torch.zeros_like(self.norm.bias) if bias is None else bias
-        x = Conv(maps.contiguous(), weight, bias.float(), self.padding)
+        maps = maps.contiguous()
         if self.norm.training or needs_gradient(maps, weight, bias):
-            return self.finish(conv.conv(x, self.backend).movedim(-1, 1))
-        whole = Conv(x.maps, x.weight, x.bias, x.padding, self.slope, self.pool)
+            maps = maps.movedim(-1, 1)
+            return self.finish(conv3x3(maps, weight, bias, self.padding, self.backend))
+        assert bias is not None  # the folded batch norm's
+        whole = Conv(maps, weight, bias.float(), self.padding, self.slope, self.pool)
         return conv.conv(whole, self.backend).movedim(-1, 1)
 
     def conv_parameters(self) -> tuple[Tensor, Tensor | None]:
         """A fusible block's conv weight and bias; in eval mode, with the batch norm folded in."""
         if self.norm.training:
             return self.conv.weight, self.conv.bias
-        return fold_running(self.conv, self.norm)
+        return fold_running(self.conv, self.norm, self.backend)
 
     def finish(self, maps: Tensor) -> Tensor:
         """The rest of the block, on the output of a conv with `conv_parameters`."""
@@ -96,8 +96,8 @@ class ConvBlock(nn.Module):
 def conv3x3(
     maps: Tensor, weight: Tensor, bias: Tensor | None, padding: int, backend: Backend
 ) -> Tensor:
-    """The block's conv alone, on maps [N, c, h, w]."""
-    if not _has_kernel("conv", maps, backend):
+    """The block's conv alone, on maps [N, c, h, w]. On a GPU it is cuDNN's."""
+    if choose(backend, maps.device, maps.dtype) != "cpu" or maps.numel() == 0:
         return F.conv2d(maps, weight, bias, padding=padding)
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     maps = autocast(maps).movedim(1, -1).contiguous()

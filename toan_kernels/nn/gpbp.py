@@ -59,14 +59,14 @@ class GPBP(nn.Module):
                 raise ValueError(
                     f"folded() needs {name} to be a plain nn.{kind.__name__}: call the module"
                 )
-        u, u_bias = fold_running(self.u, self.u_norm)
-        v, v_bias = fold_running(self.v, self.v_norm)
+        u, u_bias = fold_running(self.u, self.u_norm, self.backend)
+        v, v_bias = fold_running(self.v, self.v_norm, self.backend)
         return {"u": u, "v": v, "u_bias": u_bias, "v_bias": v_bias}
 
     def _fold(self, conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor) -> tuple[Tensor, ...]:
         if norm.training and maps.numel():
             return fold_batch(conv, norm, maps, self.backend)
-        return *fold_running(conv, norm), maps
+        return *fold_running(conv, norm, self.backend), maps
 
     def forward(
         self,

@@ -36,7 +36,7 @@ class Embedding(nn.Module):
         if self.norm.training:
             maps = F.linear(maps, self.conv.weight.flatten(1), self.conv.bias).movedim(-1, 1)
             return normalise(maps, self.norm, SLOPE, False, backend)
-        weight, bias = fold_running(self.conv, self.norm)
+        weight, bias = fold_running(self.conv, self.norm, backend)
         rows = F.leaky_relu_(
             F.linear(maps.flatten(0, 2), weight.flatten(1), bias.to(weight)), SLOPE
         )

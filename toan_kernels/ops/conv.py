@@ -1,6 +1,6 @@
 """The 3×3 conv of `nn.ConvBlock`, on maps [N, h, w, channels].
 
-Only the cpu back end has kernels for a conv block, and the reference is its best form in PyTorch.
+The reference is its best form in PyTorch. Only the cpu back end has a backward kernel.
 """
 
 from typing import Any

@@ -5,7 +5,8 @@ import functools
 import torch
 import triton
 
-from .conv import conv_backward, conv_forward
+from .conv import conv_forward
+from .fold import fold_forward
 from .gpbp_bwd import gpbp_backward
 from .gpbp_fwd import gpbp_forward
 from .moments import moments_backward, moments_forward
@@ -21,8 +22,8 @@ from .tomm_gpbp_fwd import tomm_gpbp_forward
 
 __all__ = [
     "activate_forward",
-    "conv_backward",
     "conv_forward",
+    "fold_forward",
     "gpbp_backward",
     "gpbp_forward",
     "moments_backward",
