@@ -84,7 +84,7 @@ def one_pass_config(call: Call) -> Config | None:
 
 
 def tomm_gpbp_forward(x: AlignedRelation) -> Tensor:
-    attention, bilinear = x
+    attention, bilinear = x.attention, x.bilinear
     call, features = Call(attention), bilinear.features
     config = one_pass_config(call)
     if config is None:
