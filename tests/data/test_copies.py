@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from PIL import Image, PngImagePlugin
+from PIL import Image, ImageOps, PngImagePlugin
 
 from tests.data.samples import class_folders, noise, save
 from toan.data import distinct, load_images, open_dataset
@@ -70,6 +70,13 @@ def test_no_image_is_both_trained_and_tested_on(root, as_rows):
         with pytest.warns(UserWarning, match="two labels"):
             assert load(data, [part]).counts == (count,)
     assert load(data, ["tit"]).counts == (3,)
+
+
+def test_one_file_behind_two_transforms_counts_once(root):
+    datasets = pytest.importorskip("torchvision.datasets")
+    both = datasets.ImageFolder(root) + datasets.ImageFolder(root, transform=ImageOps.mirror)
+    with pytest.warns(UserWarning, match="item 9 of the ConcatDataset is item 0"):
+        assert load(both).fingerprint == load(root).fingerprint
 
 
 def test_a_copied_class_is_refused(root):

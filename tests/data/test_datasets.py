@@ -201,6 +201,7 @@ def test_labels_keep_their_types():
         ([(noise(0), 1), (noise(1), "1")], "the labels '1' both as numbers and as text"),
         (Table(label=lambda _: -1), "rows with the label -1"),
         ({"train": Table(), "test": Table()}, r"several classes.* pass data\['train'\]"),
+        (Birds(lambda x: as_tensor(x) / 255 / 255), "divided by 255 twice"),
         (DataLoader(Birds()), "is a DataLoader; pass its .dataset"),
         (
             Birds(lambda image: image.tobytes()),

@@ -8,8 +8,7 @@ from toan.data.episodes import EpisodeSampler
 from toan.data.folders import list_classes, list_images
 from toan.data.image_set import ImageSet, load_images
 from toan.data.images import READER, Source, as_float, read_image
-from toan.data.labelled import labelled_images, open_dataset
-from toan.data.layouts import Data
+from toan.data.labelled import Data, labelled_images, open_dataset
 from toan.data.listings import PARTS
 from toan.data.names import canonical, name_some
 from toan.data.resuming import check_same_images

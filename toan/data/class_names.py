@@ -3,20 +3,15 @@
 A name is used only where it is certain. Otherwise the label stays the number that it is.
 """
 
-import bisect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from torch.utils.data import ConcatDataset, StackDataset, Subset
-
 from toan.data.entries import LABEL_KEYS, Item, label_of, plain_label
 from toan.data.names import canonical, name_some
+from toan.data.wrappers import are_plain, unwrap
 from toan.errors import InputError
-
-Wrapper = Subset | ConcatDataset | StackDataset
-PLAIN_READERS = (Subset.__getitem__, ConcatDataset.__getitem__, StackDataset.__getitem__)
 
 
 def name_labels(dataset: Any, labels: Sequence[Any]) -> list[Any]:
@@ -26,7 +21,7 @@ def name_labels(dataset: Any, labels: Sequence[Any]) -> list[Any]:
     part_of = {}
     for position, label in enumerate(labels):
         if _is_number(label):
-            layers, inner_position = _unwrap(dataset, position)
+            layers, inner_position = unwrap(dataset, position)
             part_of[position] = key = tuple(map(id, layers))
             _, examples = parts.setdefault(key, (layers, {}))
             examples.setdefault(int(label), inner_position)
@@ -50,35 +45,12 @@ def _is_number(label: Any) -> bool:
     return isinstance(label, int) or (isinstance(label, float) and label.is_integer())
 
 
-def _unwrap(dataset: Any, position: int) -> tuple[list[Any], int]:
-    """The Datasets that an item comes through, outermost first, and its place in the last."""
-    layers = [dataset]
-    while isinstance(dataset, Wrapper):
-        if isinstance(dataset, Subset):
-            dataset, position = dataset.dataset, int(dataset.indices[position])
-        elif isinstance(dataset, ConcatDataset):
-            part = bisect.bisect_right(dataset.cumulative_sizes, position)
-            start = dataset.cumulative_sizes[part - 1] if part else 0
-            dataset, position = dataset.datasets[part], position - start
-        else:  # a StackDataset's row has one item of each Dataset, so one of them holds the labels
-            columns: Any = dataset.datasets
-            keys = (
-                [key for key in LABEL_KEYS if key in columns] if isinstance(columns, dict) else [1]
-            )
-            if not keys or len(columns) < 2:
-                break
-            dataset = columns[keys[0]]
-        position %= len(dataset)  # a Subset may count from the end
-        layers.append(dataset)
-    return layers, position
-
-
 def _names(layers: list[Any], examples: Mapping[int, int]) -> dict[int, str]:
     """`examples` maps each label in use to the place of one such item in the innermost Dataset."""
     if any(getattr(layer, "target_transform", None) is not None for layer in layers):
         return {}  # the names are those of the labels before that transform
     # A subclass of a wrapper may give its items other labels.
-    is_subclassed = any(type(layer).__getitem__ not in PLAIN_READERS for layer in layers[:-1])
+    is_subclassed = not are_plain(layers[:-1])
     if is_subclassed and any(_label_at(layers[-1], at) != label for label, at in examples.items()):
         return _stated_names(layers[0], examples)
     for layer in reversed(layers):

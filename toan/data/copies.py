@@ -11,6 +11,7 @@ from pathlib import Path
 from toan.data.catalog import Catalog
 from toan.data.entries import Entry, Item, LabelledImage, Photo
 from toan.data.names import canonical, name_some
+from toan.data.wrappers import file_of
 from toan.errors import InputError
 
 TAIL_BYTES = 256  # of a file. They tell most photos of equal size apart, without reading more
@@ -104,8 +105,11 @@ def _stored_digests(entries: Sequence[Entry], count: int) -> list[Hashable]:
     for position, entry in enumerate(entries):
         if isinstance(entry, Photo):
             paths[position] = entry.path
-        elif isinstance(entry, Item) and entry.content:
-            digests[position] = entry.content
+        elif isinstance(entry, Item):
+            digests[position] = entry.content or position
+            # Two ImageFolders may show one file through different transforms.
+            if file := file_of(entry.dataset, entry.position):
+                paths[position] = file
 
     # Each test costs more than the one before, and sees only the files that are still alike.
     alike = [list(paths)]
@@ -119,7 +123,7 @@ def _stored_digests(entries: Sequence[Entry], count: int) -> list[Hashable]:
         alike = [group for group in divided.values() if len(group) > 1 and group[0] < count]
     for group in alike:
         for position in group:
-            digests[position] = group[0]
+            digests[position] = digests[group[0]]
     return digests
 
 

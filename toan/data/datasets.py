@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from toan.data.class_names import name_labels
 from toan.data.entries import Entry, Item, LabelledImage, Photo, image_of, label_of, pixel_digest
 from toan.data.generators import next_numbers, seeded
@@ -16,7 +18,7 @@ from toan.files import user_path
 from toan.runtime.console import progress_bar
 
 COMPARED_SIZE = 96  # items are compared at this side, since the model's is not known yet
-PROBES = 16  # items that are read twice, to find a generator that can't be seeded
+PROBES = 16  # items, spread over the Dataset, that are read again to check it
 SHARED_SEED = 0
 
 
@@ -29,8 +31,14 @@ def list_dataset(dataset: Any) -> list[LabelledImage]:
             listed.append(_list_item(item))
             progress.update()
     labels = [each.label for each in listed]
+    probes = items[:: max(math.ceil(len(items) / PROBES), 1)]
+    if probes and all(_is_scaled_twice(item.source()) for item in probes):
+        raise InputError(
+            f"the images of the {type(dataset).__name__} are black, with no value above 1 / 255. "
+            "Were they divided by 255 twice? ToTensor already scales to [0, 1]"
+        )
     entries: Sequence[Entry]
-    if not _is_repeatable(items):
+    if not _is_repeatable(probes):
         warnings.warn(
             f"the {type(dataset).__name__} draws from a random generator of its own, which can't "
             "be seeded from outside, so results will not repeat exactly. To have them repeat, "
@@ -87,10 +95,16 @@ def _mark_generated(entries: list[Entry], labels: Sequence[Any]) -> list[Entry]:
     return [replace(entry, content=None) for entry in entries if isinstance(entry, Item)]
 
 
+def _is_scaled_twice(image: Source) -> bool:
+    if not (isinstance(image, Tensor) and image.is_floating_point() and image.numel()):
+        return False
+    return bool(image.min() >= 0 and 0 < image.max() < 1.5 / 255)
+
+
 def _is_repeatable(items: Sequence[Item]) -> bool:
-    """Whether items that are spread over the Dataset give the same image twice, under one seed."""
+    """Whether each item gives the same image twice, under one seed."""
     repeatable = True
-    for item in items[:: max(math.ceil(len(items) / PROBES), 1)]:
+    for item in items:
         first, second = item.row(), item.row()
         if repr(label_of(first, item)) != repr(label_of(second, item)):
             raise InputError(f"{item} has another label each time that it is read")

@@ -29,9 +29,6 @@ def mix(x: torch.Tensor) -> torch.Tensor:
     return x ^ (x >> 15)
 
 
-_mix = mix
-
-
 class EpisodeSampler:
     """Draws `ways` classes, and `shots + queries` different images of each, uniformly.
 
@@ -107,8 +104,6 @@ class EpisodeSampler:
         else:
             pixels = self.images[rows.cpu().contiguous().numpy()]
         return as_float(torch.from_numpy(pixels).to(self.device))
-
-    _fetch = fetch
 
     def classes_of(self, rows: torch.Tensor) -> torch.Tensor:
         """Return the place of each row's class in `image_set.classes`."""

@@ -72,12 +72,7 @@ class ImageSet:
 
 
 def load_images(
-    catalog: Catalog,
-    classes: Sequence[str],
-    size: int,
-    fingerprint: str | None = None,
-    *,
-    resize: int | None = None,
+    catalog: Catalog, classes: Sequence[str], size: int, *, resize: int | None = None
 ) -> ImageSet:
     """Return the distinct images of `classes`, in that order, decoding them unless they are cached.
 

@@ -2,13 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from toan.data.catalog import Catalog
 from toan.data.datasets import list_dataset
@@ -16,10 +16,13 @@ from toan.data.entries import Entry, InMemory, Item, LabelledImage, Photo, label
 from toan.data.folders import visible
 from toan.data.images import SUFFIXES
 from toan.data.layouts import open_folder, refuse_crop
+from toan.data.listings import PART_NAMES
 from toan.data.names import ByName, canonical, name_some
 from toan.data.sources import each_image, is_dataset
 from toan.errors import InputError
 from toan.files import user_path
+
+Data = str | os.PathLike[str] | Dataset[Any] | Sequence[Any] | Mapping[Any, Any]
 
 
 def labelled_images(
@@ -51,7 +54,7 @@ def labelled_images(
     return images
 
 
-def open_dataset(path: Any, crop: bool = False, split: object = None) -> Catalog:
+def open_dataset(path: Data, crop: bool = False, split: object = None) -> Catalog:
     """Group what `labelled_images` takes by class name, for training and testing.
 
     With `crop`, photos are cut to their bounding boxes. `split` is what `resolve_split` will get:
@@ -98,19 +101,25 @@ def _entries(images: Any, name: str) -> list[Entry]:
 
 def _class_entries(label: Any, images: Any, name: str) -> list[Entry]:
     """The images under one key of {label: images}."""
-    if is_dataset(images) and str(label).lower() in ("train", "val", "validation", "test"):
-        items = (Item(images, position) for position in range(len(images)))
-        rows = ((item.row(), item) for item in items)
-        own_labels = set()
-        for row, item in rows:
-            if isinstance(row, Mapping) or (isinstance(row, tuple | list) and len(row) > 1):
-                own_labels.add(repr(label_of(row, item)))
-            if len(own_labels) > 1:
-                raise InputError(
-                    f"{name} maps {label!r} to a Dataset of several classes, but a key is one "
-                    f"class's label; pass data[{label!r}], or a ConcatDataset of the parts"
-                )
+    is_part = any(str(label).lower() in names for names in PART_NAMES.values())
+    if is_part and is_dataset(images) and _has_several_labels(images):  # such as a DatasetDict
+        raise InputError(
+            f"{name} maps {label!r} to a Dataset of several classes, but a key is one class's "
+            f"label; pass data[{label!r}], or a ConcatDataset of the parts"
+        )
     return _entries(images, f"{label!r} in {name}")
+
+
+def _has_several_labels(dataset: Any) -> bool:
+    labels = set()
+    for position in range(len(dataset)):
+        item = Item(dataset, position)
+        row = item.row()
+        if isinstance(row, Mapping) or (isinstance(row, tuple | list) and len(row) > 1):
+            labels.add(repr(label_of(row, item)))
+        if len(labels) > 1:
+            return True
+    return False
 
 
 def _of_groups(groups: Mapping[Any, Iterable[Entry]], name: str) -> list[LabelledImage]:
@@ -139,7 +148,7 @@ def _check_has_rows(data: Any, name: str) -> None:
     is_pixels = isinstance(data, Tensor) or (isinstance(data, np.ndarray) and data.ndim > 2)
     if is_pixels or isinstance(data, IterableDataset | bytes) or not is_map:
         raise InputError(
-            f"{name} needs labels: expected a folder of class folders, {{label: images}}, or rows "
-            f"of (image, label) in a list or a Dataset with __len__ and __getitem__, "
+            f"{name} needs labels: expected a folder of class folders, {{label: images}}, or "
+            "rows of (image, label) in a list or a Dataset with __len__ and __getitem__, "
             f"got {type(data).__name__}"
         )

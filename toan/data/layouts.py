@@ -2,11 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any
-
-from torch.utils.data import Dataset
 
 from toan.data.catalog import Catalog
 from toan.data.entries import Photo
@@ -16,8 +12,6 @@ from toan.data.names import ByName, canonical, compose_accents
 from toan.data.official import official_layout
 from toan.errors import InputError
 from toan.files import user_path
-
-Data = str | os.PathLike[str] | Dataset[Any] | Sequence[Any] | Mapping[Any, Any]
 
 # The folders that the archives and `download` make; their parent is accepted in their place.
 TOP_FOLDERS = ("CUB_200_2011", "nabirds", "stanford_dogs")

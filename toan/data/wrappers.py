@@ -1,0 +1,49 @@
+"""Follows an item through PyTorch's Subset, ConcatDataset and StackDataset to its own Dataset."""
+
+import bisect
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import ConcatDataset, StackDataset, Subset
+
+from toan.data.entries import LABEL_KEYS
+
+Wrapper = Subset | ConcatDataset | StackDataset
+PLAIN_READERS = (Subset.__getitem__, ConcatDataset.__getitem__, StackDataset.__getitem__)
+
+
+def unwrap(dataset: Any, position: int) -> tuple[list[Any], int]:
+    """The Datasets that an item comes through, outermost first, and its place in the last."""
+    layers = [dataset]
+    while isinstance(dataset, Wrapper):
+        if isinstance(dataset, Subset):
+            dataset, position = dataset.dataset, int(dataset.indices[position])
+        elif isinstance(dataset, ConcatDataset):
+            part = bisect.bisect_right(dataset.cumulative_sizes, position)
+            start = dataset.cumulative_sizes[part - 1] if part else 0
+            dataset, position = dataset.datasets[part], position - start
+        else:  # a StackDataset's row has one item of each Dataset, so one of them holds the labels
+            columns: Any = dataset.datasets
+            keys = (
+                [key for key in LABEL_KEYS if key in columns] if isinstance(columns, dict) else [1]
+            )
+            if not keys or len(columns) < 2:
+                break
+            dataset = columns[keys[0]]
+        position %= len(dataset)  # a Subset may count from the end
+        layers.append(dataset)
+    return layers, position
+
+
+def are_plain(wrappers: list[Any]) -> bool:
+    """False if one is a subclass with its own `__getitem__`, which may change what it passes on."""
+    return all(type(wrapper).__getitem__ in PLAIN_READERS for wrapper in wrappers)
+
+
+def file_of(dataset: Any, position: int) -> Path | None:
+    """The file that an item is made from, if it is an item of torchvision's ImageFolder."""
+    (*wrappers, innermost), position = unwrap(dataset, position)
+    reader_module = getattr(type(innermost).__getitem__, "__module__", None)
+    if reader_module == "torchvision.datasets.folder" and are_plain(wrappers):
+        return Path(innermost.samples[position][0])
+    return None
