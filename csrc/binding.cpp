@@ -21,6 +21,7 @@ namespace {
 
 const char* dtype_of(float*) { return "float32"; }
 const char* dtype_of(BFloat16*) { return "bfloat16"; }
+const char* dtype_of(std::int16_t*) { return "int16"; }
 const char* dtype_of(std::int32_t*) { return "int32"; }
 const char* dtype_of(std::int64_t*) { return "int64"; }
 const char* dtype_of(bool*) { return "bool"; }
@@ -34,7 +35,8 @@ void read(py::handle source, T& value) {
 template <class T>
 void read(py::handle source, Array<T>& array) {
   if (source.is_none()) return;
-  static py::handle dtype;  // not made by its initialiser, whose lock could wait for the GIL's
+  // A static's initialiser runs under a lock, and the import could deadlock with it over the GIL.
+  static py::handle dtype;
   if (!dtype) dtype = py::getattr(py::module_::import("torch"), dtype_of(array.data)).release();
   const py::tuple shape = source.attr("shape");
   if (!dtype.is(py::getattr(source, "dtype")) || !source.attr("is_cpu").cast<bool>() ||
@@ -52,7 +54,9 @@ struct Fields {
 
   template <class T>
   Fields& operator()(const char* name, T& field) {
-    if (!source.is_none()) read(source[name], field), ++count;
+    if (source.is_none()) return *this;
+    read(source[name], field);
+    ++count;
     return *this;
   }
 
@@ -62,6 +66,7 @@ struct Fields {
   }
 };
 
+// READ(F(a) F(b)) reads x.a and x.b from `source`.
 #define F(name) (#name, x.name)
 #define READ(fields) Fields{source} fields.end()
 
@@ -101,6 +106,7 @@ T argument(py::handle source) {
 template <class>
 using Handle = py::handle;
 
+// A Python function that reads the kernel's arguments, and then runs it without the GIL.
 template <class... Args>
 py::cpp_function function_of(void (*kernel)(Args...)) {
   return py::cpp_function([kernel](Handle<Args>... sources) {

@@ -28,7 +28,7 @@ struct Attention {
   bool joint;
   float scale;
   double dropout_p;
-  bool keep;  // the statistics are the weights themselves; only in float32, and without dropout
+  bool keep;  // the statistics are the weights themselves; never with dropout
 };
 
 template <class T>
@@ -77,9 +77,10 @@ struct Conv {
 #define TOAN_TYPED_KERNELS(KERNEL)                                                             \
   KERNEL(tomm_forward, Attention<T>, Floats stats, Array<T> out)                               \
   KERNEL(tomm_backward, Attention<T>, Floats stats, Array<T> grad, AttentionGradients<T>)      \
-  KERNEL(tomm_distance_forward, Attention<T>, Floats stats, Array<T> target, Floats squares)   \
+  KERNEL(tomm_distance_forward, Attention<T>, Floats stats, Array<T> target, Floats squares,   \
+         Array<T> differences)                                                                 \
   KERNEL(tomm_distance_backward, Attention<T>, Floats stats, Array<T> target, Floats grad,     \
-         AttentionGradients<T>, Array<T> dtarget, Floats squares)                              \
+         AttentionGradients<T>, Array<T> dtarget, Floats squares, Array<T> differences)        \
   KERNEL(channel_moments, Array<T> maps, Floats out)                                           \
   KERNEL(activate_forward, Array<T> maps, Floats norm, float slope, bool pool, Array<T> out)   \
   KERNEL(activate_sums, Array<T> maps, Floats norm, float slope, bool pool, Array<T> grad,     \
@@ -102,6 +103,7 @@ struct Conv {
   KERNEL(stem_forward, Floats images, Floats weights, float slope, Floats out)                \
   KERNEL(stem_backward, Floats images, Floats weights, float slope, Floats grad, Floats sums) \
   KERNEL(channels_last, Floats maps, Floats out)                                              \
+  KERNEL(channels_last_16_bits, Array<std::int16_t> maps, Array<std::int16_t> out)            \
   KERNEL(multiply_adds, Index steps, Floats flop)
 
 #define TOAN_AMX_KERNELS(KERNEL)                                                              \
@@ -182,7 +184,7 @@ class Buffer {
   float* const data;
 };
 
-// The same, but kept by this thread and valid until its next call.
+// Memory that this thread keeps from call to call. It is valid until the thread next asks for it.
 float* workspace(Index floats);
 
 // Asks for huge pages: faulting in a fresh output 4 KiB at a time can cost more than filling it.

@@ -6,9 +6,21 @@
 namespace toan {
 namespace {
 
+// Elements of 16 bits pass through the transposition one to a lane, with their bits unchanged.
+typedef std::int16_t Shorts __attribute__((vector_size(2 * kLanes), aligned(2)));
+
+INLINE Vec load(const std::int16_t* from) {
+  return Vec(__builtin_convertvector(*reinterpret_cast<const Shorts*>(from), Mask));
+}
+
+INLINE void store(std::int16_t* to, Vec x) {
+  *reinterpret_cast<Shorts*>(to) = __builtin_convertvector(Mask(x), Shorts);
+}
+
 // [N, channels, positions] → [N, positions, channels], with at least kLine of both. The last square
 // of each side overlaps the one before it.
-void channels_last(Floats maps, Floats out, int threads) {
+template <class T>
+void move_channels_last(Array<T> maps, Array<T> out, int threads) {
   const Index count = maps.shape[0], channels = maps.shape[1], positions = maps.shape[2];
   const Index parts = min(count, 4 * threads);
   parallel(parts, threads, [=](Index part, int) {
@@ -17,8 +29,8 @@ void channels_last(Floats maps, Floats out, int threads) {
       for (Index line = 0; line < channels; line += kLine)
         for (Index first = 0; first < positions; first += kLanes) {
           const Index i = min(first, positions - kLanes), j = min(line, channels - kLine);
-          const float* from = maps.data + (map * channels + j) * positions + i;
-          float* to = out.data + (map * positions + i) * channels + j;
+          const T* from = maps.data + (map * channels + j) * positions + i;
+          T* to = out.data + (map * positions + i) * channels + j;
           for (Index v = 0; v < kLine; v += kLanes) {
             Vec square[kLanes];
             UNROLL for (int k = 0; k < kLanes; ++k) square[k] = load(from + (v + k) * positions);
@@ -28,6 +40,9 @@ void channels_last(Floats maps, Floats out, int threads) {
         }
   });
 }
+
+constexpr auto channels_last = move_channels_last<float>;
+constexpr auto channels_last_16_bits = move_channels_last<std::int16_t>;
 
 }  // namespace
 }  // namespace toan

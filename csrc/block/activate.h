@@ -57,8 +57,10 @@ INLINE void for_windows(const Elements maps, const float* norm, Index map, Index
 template <class Visit>
 INLINE void for_windows(Elements maps, Floats norm, bool pool, Index map, Visit visit) {
   for (Index row = 0; row < maps.shape[1] / (pool ? 2 : 1); ++row)
-    pool ? for_windows<2>(maps, norm.data, map, row, visit)
-         : for_windows<1>(maps, norm.data, map, row, visit);
+    if (pool)
+      for_windows<2>(maps, norm.data, map, row, visit);
+    else
+      for_windows<1>(maps, norm.data, map, row, visit);
 }
 
 // Each map's mean and its sum of squares about that mean: [N, H, W, C] → [N, 2, C].
@@ -121,8 +123,10 @@ void activate_backward(Elements maps, Floats norm, float slope, bool pool, Eleme
       window_gradient<decltype(w)::kCount>(w.y, load(grad.data + w.out), slope, dy);
       UNROLL for (int i = 0; i < w.kCount; ++i) write(w.in[i], w.channel, w.centred[i], dy[i]);
     });
-    for (Index y = 0; pool && y < height; ++y)
-      for (Index x = y < height / 2 * 2 ? width / 2 * 2 : 0; x < width; ++x)
+    if (!pool) return;
+    const Index pooled_height = height / 2 * 2, pooled_width = width / 2 * 2;
+    for (Index y = 0; y < height; ++y)  // an odd last row and column
+      for (Index x = y < pooled_height ? pooled_width : 0; x < width; ++x)
         for (Index j = 0; j < c; j += kLanes) {
           const Index at = ((map * height + y) * width + x) * c + j;
           write(at, j, load(maps.data + at) - load(norm.data + j), Vec{});

@@ -74,7 +74,10 @@ struct WindowStrip {
         UNROLL for (int i = 0; i < 4; ++i)
           gather_taps(taps.data + (4 * w + i) * kTapRow, images, image, 2 * y + i / 2,
                       2 * x + i % 2);
-        if (++x == width) x = 0, ++y;
+        if (++x == width) {
+          x = 0;
+          ++y;
+        }
       }
       gemm(4 * windows, outputs, kTaps, {taps.data, kTapRow, 1}, {weights, outputs},
            Store{conv, outputs});

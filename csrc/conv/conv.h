@@ -15,6 +15,17 @@
 namespace toan {
 namespace {
 
+// These two take the vector at line + j, and prefetch the line that lies `ahead` floats further on.
+INLINE Vec load_ahead(const float* line, Index j, Index ahead) {
+  prefetch(line + ahead, j);
+  return load(line + j);
+}
+
+INLINE void store_ahead(float* line, Index j, Index ahead, Vec x) {
+  prefetch(line + ahead, j);
+  store(line + j, x);
+}
+
 class ConvStep {
  public:
   ConvStep(const Tiling& tiling, const Conv& conv, Arena& arena)
@@ -31,7 +42,10 @@ class ConvStep {
     source.begin(select(maps, band));
     for (Index block = 0; block < t_.in.blocks(); ++block) {
       transform_inputs(source, block);
-      block ? multiply<Add>(block) : multiply<Store>(block);
+      if (block == 0)
+        multiply<Store>(block);
+      else
+        multiply<Add>(block);
     }
     for (Index map = maps.begin; map < maps.end; ++map)
       with_winograd(t_.planes, [&](auto... f) { write_outputs(f..., map, out); });
@@ -128,6 +142,7 @@ class ConvStep {
                      Index x) const {
     for (int i = 0; i < kRows; ++i, at += kColumns) {
       float* row = plane.data + ((y + i - top) * width + x) * plane.stride;
+      // Unsigned, so that one comparison also finds the columns left of the map.
       const std::uint64_t columns = y + i >= 0 && y + i < height ? width : 0;
       UNROLL for (int j = 0; j < kColumns; ++j)
         at[j] = std::uint64_t(x + j) < columns ? row + j * plane.stride : outside_;
@@ -161,9 +176,8 @@ class ConvStep {
     const Index size = in_plane_, next = Across::kTile * plane.stride;
     for_inputs<Down, Across>(plane, map, block, [=](auto input, float* to) INLINED {
       transform<typename Down::Input, typename Across::Input>(
-          [=](int i, int j) INLINED { return prefetch(input(i) + next, j), load(input(i) + j); },
-          [=](int i, int j, Vec v)
-              INLINED { prefetch(to + i * size + kBlock, j), store(to + i * size + j, v); });
+          [=](int i, int j) INLINED { return load_ahead(input(i), j, next); },
+          [=](int i, int j, Vec v) INLINED { store_ahead(to + i * size, j, kBlock, v); });
     });
   }
 
@@ -173,8 +187,7 @@ class ConvStep {
     const Index size = in_plane_;
     for_inputs<Down, Across>(plane, map, block, [=](auto input, const float* from) INLINED {
       transform<typename Down::InputAdjoint, typename Across::InputAdjoint>(
-          [=](int i, int j)
-              INLINED { return prefetch(from + i * size + kBlock, j), load(from + i * size + j); },
+          [=](int i, int j) INLINED { return load_ahead(from + i * size, j, kBlock); },
           [=](int i, int j, Vec v) INLINED { add_to(input(i) + j, v); });
     });
   }
@@ -188,14 +201,15 @@ class ConvStep {
     const float slope = conv_.slope;
     for_tiles(map, [&](Index tile, Index y, Index x) INLINED {
       float* at[kRows * kColumns];
-      conv_.pool ? locate<kRows / 2, kHalf>(at, plane, 0, height, width, y / 2, x / 2)
-                 : locate<kRows, kColumns>(at, plane, 0, height, width, y, x);
+      if (conv_.pool)
+        locate<kRows / 2, kHalf>(at, plane, 0, height, width, y / 2, x / 2);
+      else
+        locate<kRows, kColumns>(at, plane, 0, height, width, y, x);
       for (Index line = 0; line < o; line += kLine) {
         const float* from = outputs_ + tile * o + line;
         Vec sums[kLine / kLanes][kRows * kColumns];
         transform<typename Down::Output, typename Across::Output>(
-            [=](int i, int j)
-                INLINED { return prefetch(from + i * size + o, j), load(from + i * size + j); },
+            [=](int i, int j) INLINED { return load_ahead(from + i * size, j, o); },
             [&](int i, int j, Vec sum) INLINED { sums[j / kLanes][i] = sum; });
         for (int j = 0; j < kLine; j += kLanes) {
           const Vec bias = load(conv_.bias.data + line + j), *v = sums[j / kLanes];
@@ -225,11 +239,9 @@ class ConvStep {
         locate<Down::kTile, Across::kTile>(at, plane, 0, t_.out_height, t_.out_width, y, x);
         for (Index line = 0; line < o; line += kLine)
           transform<typename Down::OutputAdjoint, typename Across::OutputAdjoint>(
-              [&](int i, int j) INLINED {
-                return prefetch(at[i] + line + Across::kTile * o, j), load(at[i] + line + j);
-              },
+              [&](int i, int j) INLINED { return load_ahead(at[i] + line, j, Across::kTile * o); },
               [=, to = outputs_ + tile * o + line](int i, int j, Vec v)
-                  INLINED { prefetch(to + i * size + o, j), store(to + i * size + j, v); });
+                  INLINED { store_ahead(to + i * size, j, o, v); });
       });
     }
   }

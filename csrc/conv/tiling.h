@@ -54,9 +54,8 @@ struct Tiling {
   Index most_positions() const { return min(in.height, tile_height * band_rows() + 2) * in.width; }
   Index weights_size() const { return in.blocks() * planes * kBlock * outputs; }
 
-  // Floats between the planes [tiles, width]; the odd cache line spreads them over the cache's
-  // sets.
-  Index plane_size(Index width) const { return maps * band_rows() * tile_columns * width + 16; }
+  // Floats between the planes [tiles, width]. An extra line spreads them over the cache's sets.
+  Index plane_size(Index width) const { return maps * band_rows() * tile_columns * width + kLine; }
 
   // Into how many nearly equal batches these maps are cut, so that no thread runs out early.
   Index batches(Range range, int threads) const {

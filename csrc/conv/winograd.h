@@ -19,10 +19,10 @@ struct Coefficients {
   float weight[kPairs] = {};  // 1 / the product of p's differences from the other points
 
   constexpr Coefficients() {
-    // Exact in binary, and within 1% of the eighths that magnify rounding least.
+    // Multiples of 1/8, which are exact in binary. No other multiples magnify rounding over 1% less.
     constexpr double kPoints[3][4] = {{0.625, 1.5}, {0.5, 1, 2}, {0.375, 0.875, 1.25, 2.5}};
     const double* p = kPoints[kPairs - 2];
-    for (int without = -1; without < kPairs; ++without) {
+    for (int without = -1; without < kPairs; ++without) {  // the pair left out, or −1 for none
       double product[kPairs + 1] = {1}, distances = 1;
       for (int i = 0; i < kPairs; ++i) {
         if (i == without) continue;
@@ -30,9 +30,12 @@ struct Coefficients {
           product[k] = (k ? product[k - 1] : 0) - p[i] * p[i] * product[k];
         if (without >= 0) distances *= p[without] * p[without] - p[i] * p[i];
       }
-      for (int k = 0; k < kPairs + (without < 0); ++k)
-        (without < 0 ? all : others[without])[k] = product[k];
-      if (without >= 0) weight[without] = 1 / (2 * p[without] * p[without] * distances);
+      if (without < 0) {
+        for (int k = 0; k <= kPairs; ++k) all[k] = product[k];
+      } else {
+        for (int k = 0; k < kPairs; ++k) others[without][k] = product[k];
+        weight[without] = 1 / (2 * p[without] * p[without] * distances);
+      }
     }
     for (int i = 0; i < kPairs; ++i)
       for (int k = 0; k < 2 * kPairs; ++k) power[i][k] = k ? power[i][k - 1] * p[i] : 1;

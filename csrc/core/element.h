@@ -25,10 +25,13 @@ INLINE void store(BFloat16* to, Vec x) {
   *reinterpret_cast<Halves*>(to) = Halves(_mm512_cvtneps_pbh(x));
 }
 
-// The words of two rows, rounded to the nearest. It is for weights, their gradients and exact
-// values: ties go away from zero, and only a NaN that came from bfloat16 is sure to stay one.
+// Rounds two rows to bfloat16, and pairs them in words. This is quicker than the CPU's conversion,
+// but ties go away from zero, and only a NaN that came from bfloat16 is sure to stay a NaN. So it
+// is used only on attention weights, their gradients and values that are bfloat16 already.
 INLINE Vec words_of(const Vec (&rows)[2]) {
-  return Vec((Bits(rows[0]) + 0x8000) >> 16 | ((Bits(rows[1]) + 0x8000) & 0xFFFF0000));
+  constexpr std::uint32_t kHalfStep = 0x8000, kHighHalf = 0xFFFF0000;
+  const Bits low = (Bits(rows[0]) + kHalfStep) >> 16, high = (Bits(rows[1]) + kHalfStep) & kHighHalf;
+  return Vec(low | high);
 }
 
 #else
@@ -49,6 +52,8 @@ INLINE void multiply_add(Vec& sums, float word, Vec words) {
   sums += word * words;
 #endif
 }
+
+constexpr bool kBfloat16 = kPerWord == 2;
 
 using Elements = Array<Element>;
 

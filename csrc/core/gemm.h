@@ -35,8 +35,11 @@ INLINE void gemm_tile(Index i, Index j, Index depth, Left a, Right b, Finish fin
     }
     left += a.step, right += b.step;
   } while (--depth);
-  asm("" : "+r"(i), "+r"(j));  // or each address in `finish` becomes a counter on the stack
-  j &= -kTileColumns;          // changes nothing, but tells `finish` which vectors start lines
+  // Hides i and j from GCC, which would otherwise keep a counter on the stack for each address that
+  // `finish` derives from them.
+  asm("" : "+r"(i), "+r"(j));
+  // j is a multiple of kTileColumns already. Saying so makes `starts_line` a constant in `finish`.
+  j &= ~(kTileColumns - 1);
   UNROLL for (int r = 0; r < kRows; ++r)
     UNROLL for (int v = 0; v < kVectors; ++v) finish(i + r, j + v * kLanes, sums[r][v]);
 }
@@ -53,12 +56,18 @@ INLINE void gemm_band(Index i, Range columns, Index depth, Left a, Right b, Fini
 template <int kVectors, class Finish>
 __attribute__((noinline)) void gemm_panel(Index rows, Range columns, Index depth, Left a, Right b,
                                           Finish finish) {
-  constexpr int kRows =
-      kVectors == 1 ? 8 : kTileRows;  // hiding the FMA's latency takes 8 accumulators
+  // Hiding the FMA's latency takes 8 accumulators.
+  constexpr int kRows = kVectors == 1 ? 8 : kTileRows;
   Index i = 0;
   for (; i + kRows <= rows; i += kRows) gemm_band<kRows, kVectors>(i, columns, depth, a, b, finish);
-  if (i + 4 <= rows) gemm_band<4, kVectors>(i, columns, depth, a, b, finish), i += 4;
-  if (i + 2 <= rows) gemm_band<2, kVectors>(i, columns, depth, a, b, finish), i += 2;
+  if (i + 4 <= rows) {
+    gemm_band<4, kVectors>(i, columns, depth, a, b, finish);
+    i += 4;
+  }
+  if (i + 2 <= rows) {
+    gemm_band<2, kVectors>(i, columns, depth, a, b, finish);
+    i += 2;
+  }
   if (i < rows) gemm_band<1, kVectors>(i, columns, depth, a, b, finish);
 }
 

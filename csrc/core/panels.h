@@ -29,7 +29,7 @@ struct Panels {
   }
 
   static Panels take(Arena& arena, Index rows, Index columns) {
-    const Index panel = (rows + 1) * kPanel;  // the odd row spreads panels over the cache's sets
+    const Index panel = (rows + 1) * kPanel;  // an extra row spreads panels over the cache's sets
     return {arena.take(ceil_div(columns, kPanel) * panel), panel};
   }
 };
@@ -79,20 +79,24 @@ void multiply(Index rows, Index columns, Index depth, Left a, Panels b, Panels s
     const Index width = min(kPanel, columns - j);
     const Store to{sums.at(0, j), sums.row};
 #ifdef TOAN_AMX
-    add ? gemm_tiles(rows, width, depth, a, {b.at(0, j), b.row}, Add{to.out, to.row})
-        : gemm_tiles(rows, width, depth, a, {b.at(0, j), b.row}, to);
+    if (add)
+      gemm_tiles(rows, width, depth, a, {b.at(0, j), b.row}, Add{to.out, to.row});
+    else
+      gemm_tiles(rows, width, depth, a, {b.at(0, j), b.row}, to);
 #else
     for (Index k = 0, slice = slice_of(depth, a); k < depth; k += slice) {
       const Left left{a.data + k * a.step, a.row, a.step};
       const Right right{b.at(k, j), b.row};
-      add || k ? gemm(rows, width, min(slice, depth - k), left, right, AddAhead{{to.out, to.row}})
-               : gemm(rows, width, min(slice, depth - k), left, right, to);
+      if (add || k > 0)
+        gemm(rows, width, min(slice, depth - k), left, right, AddAhead{{to.out, to.row}});
+      else
+        gemm(rows, width, min(slice, depth - k), left, right, to);
     }
 #endif
   }
 }
 
-// The same, but each vector of the result goes to finish(i, j, vector), and `sums` is left spoilt.
+// As above, but each vector of the result goes to finish(i, j, vector), and `sums` is only scratch.
 template <class Finish>
 void multiply(Index rows, Index columns, Index depth, Left a, Panels b, Panels sums, bool add,
               Finish finish) {
@@ -101,7 +105,8 @@ void multiply(Index rows, Index columns, Index depth, Left a, Panels b, Panels s
     const Panels panel{sums.at(0, add ? first : 0), 0, sums.row};
     // The last slice is finished from the registers. AMX's tiles have to pass through memory.
     const bool whole = !add && depth <= 2 * kSlice;
-    const Index before = kAmx ? depth : whole ? 0 : depth - slice_of(depth, a);
+    Index before = whole ? 0 : depth - slice_of(depth, a);  // the depth that is summed in memory
+    if (kAmx) before = depth;
     if (before) multiply(rows, width, before, a, {b.at(0, first), 0, b.row}, panel, add);
     const Left left{a.data + before * a.step, a.row, a.step};
     const Right right{b.at(before, first), b.row};

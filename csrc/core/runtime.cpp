@@ -59,7 +59,10 @@ Buffer::~Buffer() { operator delete(data, kCacheLine); }
 float* workspace(Index floats) {
   thread_local std::unique_ptr<Buffer> buffer;
   thread_local Index capacity = -1;
-  if (floats > capacity) buffer = std::make_unique<Buffer>(floats), capacity = floats;
+  if (floats > capacity) {
+    buffer = std::make_unique<Buffer>(floats);
+    capacity = floats;
+  }
   return buffer->data;
 }
 

@@ -50,9 +50,9 @@ INLINE void prefetch(const float* soon, Index j) {
 INLINE void prefetch_for_tile(const void* soon) {
   if (kLanes == kLine) prefetch(soon);
 }
-INLINE Vec splat(float x) { return x - Vec{}; }
+INLINE Vec splat(float x) { return x - Vec{}; }  // unlike x + 0, this is exactly x, and so is free
 
-// The lanes of one half of a and of b, in turn.
+// Interleaves the lower (kHalf = 0) or the upper halves of a and b: a[0], b[0], a[1], b[1], …
 template <int kHalf, int... kLane>
 INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
@@ -71,8 +71,9 @@ INLINE void transpose(Vec (&square)[kLanes]) {
     x[i + 4] = _mm256_permute2f128_ps(square[i], square[i + 4], 0x31);
   }
   auto zip_quarters = [](const Vec* from, Vec* to) INLINED {
+    constexpr int kFirst[] = {0, 1, 4, 5};
     UNROLL for (int i = 0; i < 4; ++i) {
-      const Vec a = from[i + i / 2 * 2], b = from[i + i / 2 * 2 + 2];
+      const Vec a = from[kFirst[i]], b = from[kFirst[i] + 2];
       to[2 * i] = _mm256_unpacklo_ps(a, b), to[2 * i + 1] = _mm256_unpackhi_ps(a, b);
     }
   };
@@ -181,7 +182,8 @@ INLINE Vec exp2(Vec x, float scale) {
   x *= scale;
   const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
 #else
-  // The low bits of `biased` are an exponent field that is 0 at the flush: 27 less than IEEE's.
+  // Adding 1.5 · 2²³ rounds to an integer, and leaves it in the lowest bits. Shifted into the exponent
+  // field, those make 2^(integer − 27), or exactly 0 at kFlushBelow. kGain makes up for the 27.
   constexpr float kRounder = 0x1.8p23f - kFlushBelow, kGain = 0x1p27f;
   x = max(splat(kFlushBelow / scale), x);
   const Vec biased = x * scale + kRounder;
@@ -202,6 +204,13 @@ constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index max(Index a, Index b) { return a > b ? a : b; }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// At least this many floats, as an odd number of cache lines. Rows that far apart fall into all of
+// the cache's sets, where a power of two would crowd them into a few.
+constexpr Index odd_lines(Index floats) {
+  const Index lines = ceil_div(floats, kLine);
+  return (lines % 2 == 1 ? lines : lines + 1) * kLine;
+}
 
 // These touch only the first `count` lanes in memory; the rest load as zeros.
 INLINE Vec load_first(const float* from, Index count) {

@@ -70,8 +70,10 @@ void gpbp_direct_forward(Floats prototypes, Bilinear in, Elements taps, Floats b
             if (conv.z.block_width(block) < kBlock) zero(own.z, conv.area * kBlock);
             own.relation.write(map, block, own.z, kBlock);
             float* sums = own.sums + (map - owned.begin) * conv.rows * o;
-            block ? conv.convolve(own.z, conv.rows, kBlock, taps, block, Add{sums, o})
-                  : conv.convolve(own.z, conv.rows, kBlock, taps, block, Store{sums, o});
+            if (block == 0)
+              conv.convolve(own.z, conv.rows, kBlock, taps, block, Store{sums, o});
+            else
+              conv.convolve(own.z, conv.rows, kBlock, taps, block, Add{sums, o});
             if (block + 1 == conv.z.blocks())
               conv.for_outputs(map, [&](Index row, Index at) {
                 for (Index j = 0; j < o; j += kLanes)
@@ -88,7 +90,7 @@ class DirectGradient {
       : conv_(conv),
         o_(conv.outputs),
         depth_(round_up(conv.area - conv.reach + 1, kPad)),
-        line_(kPerWord * (words(depth_) | 16)),
+        line_(kPerWord * odd_lines(words(depth_))),
         size_(o_ * (conv.room + 2 * line_)),
         forms_(arena.take<Element>(kDirectMaps * size_)),
         z_(arena.take(words(conv.room) * kBlock)),

@@ -48,7 +48,10 @@ struct Layout : Search {
     Index image = rows.begin / query_area, position = rows.begin % query_area;
     for (Index i = 0; i < rows.size(); ++i) {
       places[i] = (image * ways * query_area + position) * k;
-      if (++position == query_area) position = 0, ++image;
+      if (++position == query_area) {
+        position = 0;
+        ++image;
+      }
     }
   }
 

@@ -1,4 +1,5 @@
-// The backward pass of a tile. It holds whole rows of each softmax, so it needs no aligned map.
+// The backward pass of a tile. A tile holds whole rows of each softmax, so it can take their mean
+// gradient from the weights, and doesn't need the forward pass's output.
 #pragma once
 
 #include "tomm/tile.h"
@@ -133,9 +134,10 @@ void for_gradient_tiles(const Supports& supports, const AttentionGradients<Eleme
                           [&](Chunk chunk) { sums.keys.write(chunk), sums.values.write(chunk); });
 }
 
-// The same for all classes. Large supports take a few classes a turn, since their packed copies and
+// Does that for all classes. Large supports take a few classes a turn, since their packed copies and
 // each thread's sums are several times their size. A turn packs the queries again, which a few
-// hundred keys pay for. It also adds to their gradient, so bfloat16, which would round, takes one.
+// hundred keys pay for. bfloat16 takes all classes in one turn: adding to the queries' gradient in
+// several would round it each time.
 template <class Prepare, class Visit>
 void for_gradient_tiles(const Attention<Element>& in, const AttentionGradients<Element>& to,
                         bool aligns, int threads, Prepare prepare, Visit visit) {
@@ -143,7 +145,8 @@ void for_gradient_tiles(const Attention<Element>& in, const AttentionGradients<E
   const Index ways = all_classes(in).end, keys = in.key.shape[1] * in.key.shape[2];
   const Index floats = in.key.shape[0] * keys * (in.key.shape[3] + in.value.shape[3]);
   const Index most = min(ways, min(floats / kTurnFloats, keys / kTurnKeys));
-  for (Index turn = 0, turns = kPerWord > 1 ? 1 : max(1, most); turn < turns; ++turn) {
+  const Index turns = kBfloat16 ? 1 : max(1, most);
+  for (Index turn = 0; turn < turns; ++turn) {
     const Supports supports(in, part_of(ways, turns, turn), kBackward, threads, aligns);
     for_gradient_tiles(supports, to, aligns, threads, prepare, visit);
   }

@@ -16,7 +16,8 @@ struct Strip {
   Strip part(Index first, Index count) const { return {data + first * step, step, count}; }
   INLINE float* operator[](Index key) const { return data + key * step; }
 
-  // Joins term(key) over the keys: four at a time for the latency, and in runs for the rounding.
+  // Joins term(key) over the keys. Four partial results hide the latency of `join`, and short runs
+  // keep the rounding error of a sum small.
   template <class Term, class Join>
   INLINE Vec fold(Vec none, Term term, Join join) const {
     constexpr Index kRun = 256;
@@ -51,27 +52,28 @@ class Scores {
  public:
   // For chunks of up to `keys`. The float32 scores have room for `held` keys of several chunks.
   Scores(Index keys, Index held, Index lanes, Arena& arena)
-      : step_(lanes + 16),  // the odd cache line spreads a strip over the cache's sets
-        key_words_(words(keys) | 16),
-        lane_words_(words(lanes) | 16),
+      : step_(odd_lines(lanes)),
+        key_words_(odd_lines(words(keys))),
+        lane_words_(odd_lines(words(lanes))),
         data_(arena.take(held * step_)),
-        by_query_(arena.take(kRounds * lanes * key_words_)),
-        by_key_(arena.take(kRounds * keys * lane_words_)) {}
+        by_query_(arena.take(kBfloat16 ? lanes * key_words_ : 0)),
+        by_key_(arena.take(kBfloat16 ? keys * lane_words_ : 0)) {}
 
   Scores from(Index key) const {
     Scores later = *this;
-    return later.data_ += key * step_, later;
+    later.data_ += key * step_;
+    return later;
   }
 
   Panels sums() const { return {data_, kPanel, step_}; }
   Strip strip(Index lane, Index keys) const { return {data_ + lane, step_, keys}; }
 
   // As left operands: [query position, key] and [key, query position].
-  Left by_query() const { return kRounds ? Left{by_query_, key_words_, 1} : Left{data_, 1, step_}; }
-  Left by_key() const { return kRounds ? Left{by_key_, lane_words_, 1} : Left{data_, step_, 1}; }
+  Left by_query() const { return kBfloat16 ? Left{by_query_, key_words_, 1} : Left{data_, 1, step_}; }
+  Left by_key() const { return kBfloat16 ? Left{by_key_, lane_words_, 1} : Left{data_, step_, 1}; }
 
   void round_by_query(Index lane, Index keys) const {
-    if constexpr (kRounds) {
+    if constexpr (kBfloat16) {
       const Strip from = strip(lane, keys);
       const Index row = key_words_;
       for (Index key = keys; key % kPad; ++key) store(from[key], Vec{});
@@ -89,7 +91,7 @@ class Scores {
   }
 
   void round_by_key(Index lane, Index keys) const {
-    if constexpr (kRounds) {
+    if constexpr (kBfloat16) {
       const Strip from = strip(lane, keys);
       Element* to = reinterpret_cast<Element*>(by_key_) + lane;
       for (Index key = 0, row = kPerWord * lane_words_; key < keys; ++key)
@@ -98,7 +100,6 @@ class Scores {
   }
 
  private:
-  static constexpr bool kRounds = kPerWord > 1;
   const Index step_, key_words_, lane_words_;
   float *data_, *const by_query_, *const by_key_;
 };
@@ -106,9 +107,9 @@ class Scores {
 // Dropout's hash, the same on every back end, of one uint32 or of a vector of them.
 template <class T>
 INLINE T mix(T x) {
-  x = (x ^ x >> 16) * 0x21F0AAAD;
-  x = (x ^ x >> 15) * 0x735A2D97;
-  return x ^ x >> 15;
+  x = (x ^ (x >> 16)) * 0x21F0AAAD;
+  x = (x ^ (x >> 15)) * 0x735A2D97;
+  return x ^ (x >> 15);
 }
 
 }  // namespace

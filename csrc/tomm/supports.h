@@ -11,7 +11,7 @@ constexpr Index kChunkKeys = 256;  // shots are taken together up to this, for d
 // Consecutive shots of one class, whose scores a tile holds at once.
 struct Chunk {
   Index support;  // the first one, counted over all of B
-  Index slot;     // the same, counted over the supports that are packed
+  Index slot;     // the same support, counted only over those that are packed
   Index keys;
   Index before;   // keys in the class's earlier chunks, each padded
   Index segment;  // keys under one softmax: a shot's, or with `joint` all
@@ -75,7 +75,9 @@ struct Chunks {
   Index most_keys(bool in_class) const {
     Index most = 0;
     for (Index way = classes.begin; way < classes.end; ++way)
-      for_chunks(0, way, [&](Chunk x) { most = max(most, in_class * x.before + x.keys); });
+      for_chunks(0, way, [&](Chunk chunk) {
+        most = max(most, in_class ? chunk.before + chunk.keys : chunk.keys);
+      });
     return round_up(most, kPad);
   }
 
@@ -109,10 +111,10 @@ class Operand {
       : chunks_(chunks),
         array_(array),
         width_(array.shape[3]),
-        copy_(kAmx && left),  // tiles read rows past a chunk's end
+        copy_(kAmx && left),  // AMX reads past a chunk's end, and so past the tensor's
         pack_(right),
-        rows_(copy_ * chunks.size(width_, kPerWord)),
-        panels_(pack_ * chunks.size(width_, kPerWord)) {}
+        rows_(copy_ ? chunks.size(width_, kPerWord) : 0),
+        panels_(pack_ ? chunks.size(width_, kPerWord) : 0) {}
 
   // A masked row is packed as zeros, so that whatever it holds takes no part.
   void prepare(Chunk chunk) const {
@@ -149,7 +151,7 @@ struct Supports : Chunks {
   const Operand keys, values;
   const Index longest = most_keys(false);
 
-  // A backward pass that `aligns` runs the forward pass too.
+  // A backward pass that `aligns` makes the prototypes again, and so packs the values for that too.
   Supports(const Attention<Element>& in, Range classes, Pass pass, int threads, bool aligns = false)
       : Chunks(in, classes),
         keys(*this, in.key, true, pass == kBackward),

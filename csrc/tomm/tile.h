@@ -34,7 +34,7 @@ class Tile {
         batch_rows(supports.in.query.shape[1] * area),
         places(arena.take<Index>(capacity)),
         in_(supports.in),
-        // Never 0, which would make NaN of a masked key's −∞.
+        // |scale| · log₂e, but never 0, which would make NaN of a masked key's −∞.
         to_base2_(__builtin_fmaxf(__builtin_fabsf(in_.scale) * 1.44269504f, 0x1p-100f)),
         transposed_queries_(Panels::take(arena, words(d), capacity)),
         prototype_(Panels::take(arena, capacity, c)),
@@ -47,7 +47,10 @@ class Tile {
     lanes_ = round_up(rows.size(), max(kLanes, kPad));
     for (Index i = 0, query = rows.begin / area, at = rows.begin % area; i < rows.size(); ++i) {
       places[i] = query * supports.ways * area + at;
-      if (++at == area) at = 0, ++query;
+      if (++at == area) {
+        at = 0;
+        ++query;
+      }
     }
     // Only the scale's sign goes in here: the rest follows the subtraction of the maximum, where
     // it adds no rounding error to large logits.
@@ -73,8 +76,10 @@ class Tile {
       const Left weights = scores.by_query();
       const Panels values = supports.values.right(chunk);
       const Index count = rows.size(), depth = words(chunk.keys);
-      chunk.last ? multiply(count, c, depth, weights, values, prototype_, !chunk.first, finish)
-                 : multiply(count, c, depth, weights, values, prototype_, !chunk.first);
+      if (chunk.last)
+        multiply(count, c, depth, weights, values, prototype_, !chunk.first, finish);
+      else
+        multiply(count, c, depth, weights, values, prototype_, !chunk.first);
     });
   }
 
@@ -88,7 +93,7 @@ class Tile {
 
   const Element* query(Index i) const { return in_.query.data + (rows.begin + i) * d; }
 
-  Scores weights_of(Chunk chunk) const { return weights_.from(holds_ * chunk.before); }
+  Scores weights_of(Chunk chunk) const { return weights_.from(holds_ ? chunk.before : 0); }
 
   // Calls visit(in the statistics, in the tile) on each key's weights.
   template <class Visit>
@@ -112,7 +117,8 @@ class Tile {
   void multiply_keys(const Scores& scores, Chunk chunk, Left left, Panels right, Index depth,
                      float masked) const {
     multiply(chunk.keys, lanes_, words(depth), left, right, scores.sums(), false);
-    for (Index key = 0; in_.key_mask.data && key < chunk.keys; ++key)
+    if (!in_.key_mask.data) return;
+    for (Index key = 0; key < chunk.keys; ++key)
       if (supports.masked(chunk, key))
         for (Index lane = 0; lane < lanes_; lane += kLanes)
           store(scores.sums().at(key, lane), splat(masked));
@@ -142,7 +148,8 @@ class Tile {
           [](Vec a, Vec b) INLINED { return max(a, b); });
       const Vec sum = strip.sum([=](Index key) INLINED {
         const Vec weight = exp2(load(strip[key]) - top, to_base2);
-        return store(strip[key], weight), weight;
+        store(strip[key], weight);
+        return weight;
       });
       const Vec inverse = sum == 0 ? Vec{} : 1 / sum, factor = inverse * chunk.weight;
       strip.apply([=](Index, Vec x) INLINED { return x * factor; });
@@ -174,7 +181,8 @@ inline Index tile_capacity(const Supports& s, int threads) {
   constexpr Index kCacheBytes = 1 << 20, kMostRows = 256;
   if (s.per_batch * s.positions * (s.d + s.c) * Index(sizeof(Element)) < kCacheBytes) return kBlock;
   const Index share = s.batches * s.in.query.shape[1] * s.in.query.shape[2] / (4 * threads);
-  return max(1, min(min(kMostRows, share), kMostScores / max(1, s.longest)) / kBlock) * kBlock;
+  const Index rows = min(min(kMostRows, share), kMostScores / max(1, s.longest));
+  return max(kBlock, rows / kBlock * kBlock);
 }
 
 // Calls visit(tile, way, scratch) for each tile and class, with a vector of scratch for each row.

@@ -23,9 +23,10 @@ def copies(monkeypatch):
 @pytest.mark.parametrize(
     "shape", [(16, 4, 4), (3, 17, 5, 5), (2, 5, 40, 1, 19), (1, 64, 19, 19), (13, 31, 33, 1)]
 )
-def test_every_element_arrives(target, set_threads, copies, shape):
+@pytest.mark.parametrize("dtype", layout.TYPES, ids=str)
+def test_every_element_arrives(float32_set, set_threads, copies, shape, dtype):
     set_threads(3)
-    maps = torch.randn(shape)
+    maps = torch.randn(shape).to(dtype)
     moved = channels_last(maps, "cpu")
     assert len(copies) == 1 and moved.is_contiguous()
     assert torch.equal(moved, maps.movedim(-3, -1))
@@ -37,7 +38,7 @@ def test_every_element_arrives(target, set_threads, copies, shape):
         (torch.randn(2, 15, 5, 5), "cpu"),
         (torch.randn(2, 16, 3, 5), "cpu"),
         (torch.randn(2, 16, 5, 6)[..., 1:], "cpu"),
-        (torch.randn(2, 16, 5, 5).half(), "cpu"),
+        (torch.randn(2, 16, 5, 5).double(), "cpu"),
         (torch.randn(2, 16, 5, 5), "torch"),
     ],
     ids=["channels", "positions", "strides", "type", "back end"],
@@ -51,7 +52,7 @@ def test_other_maps_are_left_to_pytorch(copies, maps, backend):
 @pytest.mark.parametrize("op", ["tomm", "tomm_distance", "gpbp", "tomm_gpbp"])
 def test_gradients_pass_through_it(target, copies, op):
     check(target, Case(op, channels=20))
-    assert bool(copies) == (target.dtype == torch.float32)
+    assert copies
 
 
 def test_second_derivatives_after_a_change_in_place(copies):

@@ -9,7 +9,7 @@ from toan_kernels.cpu.runtime import (
     gradient_of,
     kernel_type,
     padded,
-    padded_like,
+    padded_per_channel,
     run,
     trimmed,
 )
@@ -20,11 +20,12 @@ TAPS = 27  # of a 3×3 conv on RGB, ordered by row, column and colour
 
 def stem_moments_forward(x: Images) -> tuple[Tensor, Tensor]:
     images = x.images.float()
-    centre = images[:, ::4, ::4].mean((0, 1, 2)).repeat(9)  # near the mean is near enough
+    # Subtracting a sample's mean is enough to keep the sums of products from cancelling.
+    centre = images[:, ::4, ::4].mean((0, 1, 2)).repeat(9)
     sums = empty_padded(len(images), TAPS + 1, TAPS)
     run("stem_moments", images, padded(centre), sums)
     products = sums.sum(0, dtype=torch.float64)
-    products = products[:, :TAPS] / products[TAPS, TAPS]
+    products = products[:, :TAPS] / products[TAPS, TAPS]  # the last tap is 1, so that is the count
     offset = products[TAPS]
     return centre + offset, products[:TAPS] - offset.outer(offset)
 
@@ -55,7 +56,7 @@ def _activate(x: Activation, maps: Tensor, *norm: Tensor) -> Tensor:
     count, height, width, channels = x.maps.shape
     side, dtype = 2 if x.pool else 1, maps.dtype
     out = empty_padded(count, height // side, width // side, channels, dtype=dtype)
-    affine = padded_like(maps, torch.stack(norm))
+    affine = padded_per_channel(maps, torch.stack(norm))
     run("activate_forward", maps, affine, x.slope, x.pool, out, dtype=dtype)
     return trimmed(out, channels, x.maps.dtype)
 
@@ -83,12 +84,12 @@ def normalise_backward(
     given, slope, pool = x.activation
     channels, dtype = given.shape[-1], kernel_type(given)
     maps, inverse_std = padded(given, dtype), torch.rsqrt(variance + x.eps)
-    norm = padded_like(maps, torch.stack([mean, x.weight * inverse_std, x.bias]))
+    norm = padded_per_channel(maps, torch.stack([mean, x.weight * inverse_std, x.bias]))
     inputs = maps, norm, slope, pool, padded(grad, dtype)
     each = empty(len(maps), 2, maps.shape[-1])
     run("activate_sums", *inputs, each, dtype=dtype)
     dbias, dweight = each[:, 0, :channels].sum(0), each[:, 1, :channels].sum(0) * inverse_std
     means = torch.stack([dbias, dweight * inverse_std]) / maps.shape[:3].numel()
     dmaps = empty(*maps.shape, dtype=dtype)
-    run("activate_backward", *inputs, padded_like(maps, means), dmaps, dtype=dtype)
+    run("activate_backward", *inputs, padded_per_channel(maps, means), dmaps, dtype=dtype)
     return gradient_of(given, dmaps), dweight, dbias

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toan_kernels.cpu.runtime import BLOCK, instruction_set
+from toan_kernels.cpu.runtime import BLOCK, instruction_set, round_up
 from toan_kernels.inputs import Bilinear
 
 PANEL = 32  # columns
-MOST_POSITIONS = 1024  # it holds whole maps, where the Winograd conv cuts large ones into bands
+MOST_POSITIONS = 1024  # of a map: this conv holds whole maps in the cache, and cuts none
 
 
 def takes(x: Bilinear) -> bool:
@@ -23,7 +23,8 @@ def takes(x: Bilinear) -> bool:
 
 def _padded(weight: Tensor) -> Tensor:
     outputs, inputs = weight.shape[:2]
-    return F.pad(weight.bfloat16().flatten(2), (0, 0, 0, -inputs % BLOCK, 0, -outputs % PANEL))
+    more_inputs, more_outputs = round_up(inputs, BLOCK) - inputs, round_up(outputs, PANEL) - outputs
+    return F.pad(weight.bfloat16().flatten(2), (0, 0, 0, more_inputs, 0, more_outputs))
 
 
 def forward_taps(weight: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from toan_kernels.cpu.runtime import (
     empty_padded,
     gradient_of,
     padded,
-    padded_like,
+    padded_per_channel,
     parts,
     round_up,
     run,
@@ -47,16 +47,18 @@ def _bilinear(x: Bilinear) -> dict[str, Any]:
     }
 
 
-def relate(kernel: str, source: Any, ways: int, x: Bilinear) -> Tensor:
+def relate(kernel: str, source: Any, ways: int, x: Bilinear, pool: bool = False) -> Tensor:
     """Runs a forward kernel, which takes the prototypes from `source`."""
     batch, queries, height, width, _ = x.features.shape
-    lost, last = (0, x.u) if x.conv_weight is None else (2 - 2 * x.padding, x.conv_weight)
-    out = empty_padded(batch, queries, ways, height - lost, width - lost, len(last))
-    conv = None
-    if x.conv_weight is not None and x.conv_bias is not None:
-        conv = winograd.describe_forward(x.conv_weight, x.conv_bias, out, x.padding)
+    if x.conv_weight is None or x.conv_bias is None:
+        channels, conv = len(x.u), None
+        out = empty_padded(batch, queries, ways, height, width, channels)
+    else:
+        channels, size = len(x.conv_weight), winograd.output_size(height, width, x.padding, pool)
+        out = empty_padded(batch, queries, ways, *size, channels)
+        conv = winograd.describe_forward(x.conv_weight, x.conv_bias, out, x.padding, pool=pool)
     run(kernel, source, _bilinear(x), conv, out.flatten(0, 1))
-    return trimmed(out, len(last), x.features.dtype)
+    return trimmed(out, channels, x.features.dtype)
 
 
 def torch_is_faster(x: Bilinear) -> bool:
@@ -72,7 +74,7 @@ def gpbp_forward(relation: Relation) -> Tensor:
     *pairs, height, width, _ = prototypes.shape
     outputs, dtype = len(x.conv_weight), torch.bfloat16
     out = empty_padded(*pairs, height - 2, width - 2, outputs, dtype=dtype)
-    conv = direct.forward_taps(x.conv_weight), padded_like(out, x.conv_bias)
+    conv = direct.forward_taps(x.conv_weight), padded_per_channel(out, x.conv_bias)
     run("gpbp_direct_forward", prototypes, _bilinear(x), *conv, out.flatten(0, 1), dtype=dtype)
     return trimmed(out, outputs, dtype)
 

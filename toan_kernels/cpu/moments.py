@@ -6,16 +6,21 @@ from toan_kernels.cpu.runtime import LANES, empty_padded, gradient_of, padded, r
 from toan_kernels.inputs import MomentsGradient, Rows
 
 PARTS = 64  # partial sums: enough to keep the threads busy and the float32 sums short
+SAMPLE = 256  # rows
 
 
 def _span(channels: int, width: int) -> int:
+    """The side of the diagonal blocks to compute: a group, if groups are whole vectors."""
     return width if width % LANES == 0 else round_up(channels)
 
 
 def moments_forward(x: Rows) -> tuple[Tensor, Tensor]:
     (count, channels), width = x.rows.shape, x.width
     rows = padded(x.rows)
-    centre = rows[:: count // 256 | 1].mean(0)  # near the mean is near enough
+    # Subtracting a sample's mean is enough to keep the sums of products from cancelling. The step
+    # is odd, so that the sample doesn't take the same position of every map whose area is even.
+    step = 2 * (count // (2 * SAMPLE)) + 1
+    centre = rows[::step].mean(0)
     sums = zeros(min(PARTS, count // channels + 1), rows.shape[1] + 1, rows.shape[1])
     run("group_moments", rows, centre, _span(channels, width), sums)
     products = sums.sum(0)[:, :channels] / count

@@ -10,7 +10,8 @@ from torch import Tensor
 
 import toan_kernels.cpu._native as native
 
-LANES = 16  # float32 in the widest vector; the kernels see channels padded to whole vectors
+VECTOR_BYTES = 64  # of the widest vector; the kernels see channels padded to whole vectors
+LANES = VECTOR_BYTES // torch.float32.itemsize
 BLOCK = 64  # channels of Z, or of a conv's input, that the kernels hold at a time
 HUGE_PAGE = 2 << 20
 
@@ -21,12 +22,12 @@ _KERNELS = {
 
 
 def instruction_sets(dtype: torch.dtype = torch.float32) -> list[str]:
-    """Those that this CPU runs and that multiply in this type, best first."""
+    """The sets that this CPU runs and that multiply in this type, best first."""
     return [name for name, kernels in _KERNELS.items() if kernels.get(dtype)]
 
 
 def instruction_set() -> str:
-    """The one in use: the best, unless the environment variable TOAN_CPU_ISA names another."""
+    """The set in use: the best, unless the environment variable TOAN_CPU_ISA names another."""
     name = os.environ.get("TOAN_CPU_ISA") or next(iter(_KERNELS))
     if name.lower() not in _KERNELS:
         raise RuntimeError(f"TOAN_CPU_ISA is {name!r}, but this CPU runs {instruction_sets()}")
@@ -34,7 +35,7 @@ def instruction_set() -> str:
 
 
 def kernel_type(tensor: Tensor) -> torch.dtype:
-    """The type in which the kernels that have several read such a tensor."""
+    """The tensor's type if the instruction set in use has kernels for it, and else float32."""
     return tensor.dtype if _KERNELS[instruction_set()].get(tensor.dtype) else torch.float32
 
 
@@ -60,11 +61,11 @@ def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def round_up(count: int, multiple: int = LANES) -> int:
-    return -(-count // multiple) * multiple
+    return (count + multiple - 1) // multiple * multiple
 
 
 def padded_width(channels: int, dtype: torch.dtype) -> int:
-    return round_up(channels, LANES * 4 // dtype.itemsize)
+    return round_up(channels, VECTOR_BYTES // dtype.itemsize)
 
 
 def empty_padded(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -79,7 +80,7 @@ def padded(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
 
 
-def padded_like(maps: Tensor, values: Tensor) -> Tensor:
+def padded_per_channel(maps: Tensor, values: Tensor) -> Tensor:
     """One float32 for each channel, with zeros up to the channels of the padded maps."""
     return F.pad(values.float(), (0, maps.shape[-1] - values.shape[-1]))
 

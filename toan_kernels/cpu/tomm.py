@@ -28,9 +28,11 @@ def attention(x: Attention, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def empty_statistics(x: Attention) -> Tensor:
-    """A joint softmax fills only those of each class's first shot."""
+    """Each softmax's highest score and inverse sum, or with `keep` all of its weights."""
     (batch, supports, m, _), rows = x.key.shape, x.query.shape[1] * x.query.shape[2]
-    return (zeros if x.joint else empty)(batch, supports, m if x.keep else 2, rows)
+    shape = batch, supports, m if x.keep else 2, rows
+    # A joint softmax writes only the statistics of each class's first shot.
+    return zeros(*shape) if x.joint else empty(*shape)
 
 
 def empty_gradients(x: Attention, dtype: torch.dtype) -> dict[str, Tensor]:

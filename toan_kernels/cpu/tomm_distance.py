@@ -16,24 +16,32 @@ def _weighted(squares: Tensor, x: Distance) -> Tensor:
     return squares if x.weights is None else squares * x.weights[:, :, None]
 
 
-def tomm_distance_forward(x: Distance) -> tuple[Tensor, Tensor]:
-    dtype, stats = kernel_type(x.target), tomm.empty_statistics(x.attention)
-    inputs = tomm.attention(x.attention, dtype), stats, padded(x.target, dtype)
+def empty_differences(x: Distance) -> Tensor:
+    """Room for each prototype − target, [B, P, C, n, c], in the kernels' type and padding."""
+    batch, queries, n, channels = x.target.shape
+    return empty_padded(batch, queries, x.attention.ways, n, channels, dtype=kernel_type(x.target))
+
+
+def tomm_distance_forward(x: Distance, differences: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Also fills `differences`, if given, which spares the backward pass a product."""
+    dtype, statistics = kernel_type(x.target), tomm.empty_statistics(x.attention)
+    inputs = tomm.attention(x.attention, dtype), statistics, padded(x.target, dtype)
     squares = _empty_squares(x)
-    run("tomm_distance_forward", *inputs, squares, dtype=dtype)
-    return _weighted(squares, x).sum(-1), stats
+    run("tomm_distance_forward", *inputs, squares, differences, dtype=dtype)
+    return _weighted(squares, x).sum(-1), statistics
 
 
 def tomm_distance_backward(
-    x: Distance, statistics: Tensor, grad: Tensor
+    x: Distance, statistics: Tensor, grad: Tensor, differences: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of query, key, value, target and weights."""
     dtype, squares, grad = kernel_type(x.target), _empty_squares(x), grad[..., None]
     inputs = tomm.attention(x.attention, dtype), statistics, padded(x.target, dtype)
     dsquares = _weighted(grad, x).expand_as(squares).contiguous()
-    found = tomm.empty_gradients(x.attention, dtype)
+    gradients = tomm.empty_gradients(x.attention, dtype)
     dtarget = empty_padded(*x.target.shape, dtype=dtype)
-    again = None if x.weights is None else squares
-    run("tomm_distance_backward", *inputs, dsquares, found, dtarget, again, dtype=dtype)
+    outputs = gradients, dtarget, None if x.weights is None else squares
+    run("tomm_distance_backward", *inputs, dsquares, *outputs, differences, dtype=dtype)
     dweights = None if x.weights is None else (grad * squares).sum(2)
-    return *tomm.trimmed_gradients(x.attention, found), gradient_of(x.target, dtarget), dweights
+    dquery, dkey, dvalue = tomm.trimmed_gradients(x.attention, gradients)
+    return dquery, dkey, dvalue, gradient_of(x.target, dtarget), dweights

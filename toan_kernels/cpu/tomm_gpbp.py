@@ -1,6 +1,7 @@
 """TOMM and GPBP on the CPU."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from toan_kernels.cpu import gpbp, tomm
@@ -12,16 +13,19 @@ CHUNK = 1 << 22  # elements of prototypes that exist at a time, where the two ru
 
 def tomm_gpbp_forward(relation: AlignedRelation) -> Tensor:
     """The one-pass kernel is float32, so with bfloat16 products the two ops are faster apart."""
-    a, x = relation
+    a, x, pool = relation.attention, relation.bilinear, getattr(relation, "pool", False)
     if kernel_type(a.query) == torch.float32:
-        return gpbp.relate("tomm_gpbp_forward", tomm.attention(a, torch.float32), a.ways, x)
+        return gpbp.relate("tomm_gpbp_forward", tomm.attention(a, torch.float32), a.ways, x, pool)
     size = max(torch.get_num_threads(), CHUNK // (x.features[:, 0].numel() * a.ways))
     for first in range(0, a.query.shape[1], size):
         chunk = slice(first, first + size)
         prototypes, _ = tomm.tomm_forward(a._replace(query=a.query[:, chunk]))
         part = x._replace(features=x.features[:, chunk])
-        found = gpbp.gpbp_forward(Relation(prototypes.unflatten(3, x.features.shape[2:4]), part))
+        maps = gpbp.gpbp_forward(Relation(prototypes.unflatten(3, x.features.shape[2:4]), part))
+        if pool:
+            pooled = F.max_pool2d(maps.flatten(0, 2).movedim(-1, 1), 2)
+            maps = pooled.movedim(1, -1).unflatten(0, maps.shape[:3])
         if first == 0:
-            out = empty(*a.query.shape[:2], *found.shape[2:], dtype=found.dtype)
-        out[:, chunk] = found
+            out = empty(*a.query.shape[:2], *maps.shape[2:], dtype=maps.dtype)
+        out[:, chunk] = maps
     return out

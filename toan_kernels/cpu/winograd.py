@@ -1,5 +1,6 @@
 """The Winograd 3×3 conv on the CPU. Maps are [N, h, w, channels]."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from toan_kernels.cpu.runtime import (
     instruction_set,
     padded,
     parts,
+    round_up,
     run,
     trimmed,
 )
@@ -30,9 +32,15 @@ def torch_is_faster(maps: Tensor) -> bool:
     return maps.dtype == torch.bfloat16 and on_tiles and bool(torch.backends.mkldnn.enabled)
 
 
+def output_size(height: int, width: int, padding: int, pool: bool) -> tuple[int, int]:
+    height, width = height + 2 * padding - 2, width + 2 * padding - 2
+    return (height // 2, width // 2) if pool else (height, width)
+
+
 def tile_products(tile: tuple[int, int], height: int, width: int) -> int:
     """For one pair of channels, in an output of this size."""
-    return -(-height // tile[0]) * -(-width // tile[1]) * (tile[0] + 2) * (tile[1] + 2)
+    tiles = math.ceil(height / tile[0]) * math.ceil(width / tile[1])
+    return tiles * (tile[0] + 2) * (tile[1] + 2)
 
 
 def winograd_tile(inputs: int, maps: int, height: int, width: int) -> tuple[int, int]:
@@ -55,7 +63,8 @@ def _transformed(weight: Tensor, order: tuple[int, ...], out_size: tuple[int, ..
     outputs, inputs = weight.shape[:2]
     taps = weight.float().flatten(2)
     if inputs % BLOCK or outputs % LANES:
-        taps = F.pad(taps, (0, 0, 0, -inputs % BLOCK, 0, -outputs % LANES))
+        more_inputs, more_outputs = round_up(inputs, BLOCK) - inputs, round_up(outputs) - outputs
+        taps = F.pad(taps, (0, 0, 0, more_inputs, 0, more_outputs))
     taps = taps.unflatten(1, (-1, BLOCK)).permute(order).contiguous().flatten(2)
     tile = winograd_tile(inputs, *out_size)
     out = empty(taps.shape[0], tile_products(tile, 1, 1), taps.shape[2])
@@ -89,9 +98,8 @@ def weight_gradient(weight: Tensor, sums: Tensor) -> Tensor:
 
 
 def conv_forward(x: Conv) -> Tensor:
-    side = 2 if x.pool else 1
-    height, width = ((size + 2 * x.padding - 2) // side for size in x.maps.shape[1:3])
-    out = empty_padded(len(x.maps), height, width, len(x.weight))
+    count, height, width, _ = x.maps.shape
+    out = empty_padded(count, *output_size(height, width, x.padding, x.pool), len(x.weight))
     conv = describe_forward(x.weight, x.bias, out, x.padding, x.slope, x.pool)
     run("conv_forward", padded(x.maps), conv, out)
     return trimmed(out, len(x.weight), x.maps.dtype)
