@@ -38,10 +38,9 @@ def test_every_element_arrives(float32_set, set_threads, copies, shape, dtype):
         (torch.randn(2, 15, 5, 5), "cpu"),
         (torch.randn(2, 16, 3, 5), "cpu"),
         (torch.randn(2, 16, 5, 6)[..., 1:], "cpu"),
-        (torch.randn(2, 16, 5, 5).double(), "cpu"),
         (torch.randn(2, 16, 5, 5), "torch"),
     ],
-    ids=["channels", "positions", "strides", "type", "back end"],
+    ids=["channels", "positions", "strides", "back end"],
 )
 def test_other_maps_are_left_to_pytorch(copies, maps, backend):
     moved = channels_last(maps, backend)

@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import toan_kernels as tk
+from toan_kernels import cpu, reference
 from toan_kernels.cpu import tomm as cpu_tomm
+from toan_kernels.inputs import Attention, Distance
 
-from ..kernels.accuracy import assert_same_bits, check, differentiate
+from ..kernels.accuracy import assert_same_bits, check, differentiate, relative_error
 from ..kernels.cases import Case
 
 both_ops = pytest.mark.parametrize("op", ["tomm", "tomm_distance"])
@@ -80,6 +82,28 @@ def test_weights_are_kept_up_to_half_the_prototypes(kept, op, change, wanted, ke
     case = Case(op, **dict(key_size=(2, 3), channels=24) | change)
     differentiate(case, "cpu", {name: x.float() for name, x in case.tensors().items()}, wanted)
     assert kept == [keeps]
+
+
+@pytest.mark.parametrize("dropout_p", [0.0, 0.2])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_kept_differences_give_the_same_gradients(float32_set, set_threads, dropout_p, weighted):
+    set_threads(3)
+    query, key = torch.randn(2, 3, 45, 16), torch.randn(2, 9, 100, 16)
+    value, target = torch.randn(2, 9, 100, 80), torch.randn(2, 3, 45, 80)
+    offsets, mask = torch.tensor([0, 2, 6, 9]).int(), torch.rand(2, 9, 100) < 0.8
+    seed = torch.tensor([1, 2]) if dropout_p else None
+    attention = Attention(query, key, value, offsets, mask, seed, 0, False, 0.25, dropout_p)
+    x = Distance(attention, target, torch.rand(2, 3, 45) if weighted else None)
+    assert cpu.keeps_differences(x)
+    assert not cpu.keeps_differences(x._replace(target=target.repeat(1, 9, 1, 1)))
+
+    differences = torch.empty(2, 3, 3, 45, 80)
+    out, statistics = cpu.tomm_distance_forward(x, differences)
+    torch.testing.assert_close(differences, reference.tomm(attention) - target[:, :, None])
+    kept = cpu.tomm_distance_backward(x, statistics, out, differences)
+    made_again = cpu.tomm_distance_backward(x, statistics, out)
+    for got, expected in zip(kept, made_again, strict=True):
+        assert got is expected is None or relative_error(got, expected) < 1e-6
 
 
 def test_a_class_with_more_weights_than_a_tile_holds(target):

@@ -18,7 +18,11 @@ from toan_kernels.cpu.moments import moments_backward, moments_forward
 from toan_kernels.cpu.nearest import nearest_backward, nearest_forward
 from toan_kernels.cpu.runtime import fma_peak, instruction_sets
 from toan_kernels.cpu.tomm import tomm_backward, tomm_forward
-from toan_kernels.cpu.tomm_distance import tomm_distance_backward, tomm_distance_forward
+from toan_kernels.cpu.tomm_distance import (
+    keeps_differences,
+    tomm_distance_backward,
+    tomm_distance_forward,
+)
 from toan_kernels.cpu.tomm_gpbp import tomm_gpbp_forward
 from toan_kernels.cpu.winograd import conv_backward, conv_forward
 
@@ -30,6 +34,7 @@ __all__ = [
     "gpbp_backward",
     "gpbp_forward",
     "instruction_sets",
+    "keeps_differences",
     "layout",
     "moments_backward",
     "moments_forward",
