@@ -89,7 +89,7 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
         terminalreporter.section("fused against plain and best PyTorch")
         terminalreporter.write_line(tables.markdown(suite.results))
         if chart.bars(suite.results):
-            path = config.rootpath / CHART
+            path = config.invocation_params.dir / CHART
             chart.draw(suite.results, path)
             terminalreporter.section(chart.TITLE)
             terminalreporter.write_line(chart.text(suite.results))

@@ -2,9 +2,12 @@
 
 import argparse
 import json
+import sys
+import traceback
 from pathlib import Path
 
 from benchmarks.speed import chart, page, rows, tables, winners
+from benchmarks.speed.baselines.variant import Variant
 from benchmarks.speed.cells import Data
 from benchmarks.speed.suite import Suite, merged, save
 from benchmarks.speed.timing import Setup, use_huge_pages
@@ -24,7 +27,11 @@ def read(path: Path) -> Data:
 
 def list_rows(args: argparse.Namespace) -> None:
     """Print the groups and their rows."""
-    for name, group in rows.groups(Setup.best_device()).items():
+    setup = Setup.best_device()
+    if args.rows:
+        print(*rows.select(setup, args.rows), sep="\n")
+        return
+    for name, group in rows.groups(setup).items():
         print(name, *group, sep="\n  ")
 
 
@@ -35,6 +42,12 @@ def _row_of(path: Path, work: Work) -> Data:
     return races[str(work)]
 
 
+def _variants(args: argparse.Namespace, setup: Setup, work: Work) -> list[Variant] | None:
+    if args.earlier:
+        return winners.with_compiled(work, _row_of(args.earlier, work))
+    return winners.recorded(setup, work) if args.winners else None
+
+
 def race(args: argparse.Namespace) -> None:
     """Race some rows, each with the wide search for best PyTorch unless told otherwise."""
     options = dict(backend=args.backend, compile=not args.no_compile, tiny=args.tiny)
@@ -42,16 +55,22 @@ def race(args: argparse.Namespace) -> None:
     chosen = rows.select(suite.setup, args.rows)
     if args.resume:
         suite.resume()
+    failed = []
     for work in chosen:
         if str(work) in suite.results["races"]:
             continue
-        variants = None
-        if args.earlier:
-            variants = winners.with_compiled(work, _row_of(args.earlier, work))
-        elif args.winners:
-            variants = winners.recorded(suite.setup, work)
-        print(tables.line(work, suite.race(work, variants)), flush=True)
+        try:
+            row = suite.race(work, _variants(args, suite.setup, work))
+        except Exception:
+            if not args.keep_going:
+                raise
+            traceback.print_exc()
+            failed.append(str(work))
+        else:
+            print(tables.line(work, row), flush=True)
     print(f"\n{tables.markdown(suite.results)}")
+    if failed:
+        sys.exit("These rows failed:\n" + "\n".join(failed))
 
 
 def compile_ahead(args: argparse.Namespace) -> None:
@@ -116,12 +135,15 @@ def make_parser() -> argparse.ArgumentParser:
 
     rows_help = "a group, a row's name, or a part of some rows' names"
     earlier = dict(dest="earlier", type=Path, metavar="FILE")
-    command("list", list_rows)
+    command("list", list_rows).add_argument(
+        "--rows", nargs="+", help="print only these rows' names"
+    )
 
     sub = command("race", race)
     sub.add_argument("rows", nargs="+", help=rows_help)
     sub.add_argument("--record", type=Path, metavar="FILE", help="write JSON after every row")
     sub.add_argument("--resume", action="store_true", help="keep the rows that FILE already has")
+    sub.add_argument("--keep-going", action="store_true", help="after a row fails, race the rest")
     sub.add_argument("--memory", action="store_true", help="also measure memory, and profile")
     sub.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     sub.add_argument("--backend", choices=BACKENDS, default="auto")

@@ -23,6 +23,7 @@ from benchmarks.speed.search import (
     Search,
     choices,
     chunks_of,
+    product_forms,
     sdpa_forms,
 )
 from benchmarks.speed.timing import Run, Setup, type_name
@@ -218,7 +219,9 @@ class Inference(Episode):
         if self.model == "bitomm" and setup.cuda:
             stages += [choices("attention", "shared", "sdpa-rows", "sdpa-pairs"), SDPA_BACKENDS]
         elif self.model == "bitomm":
-            attention = choices("attention", "shared", "convs", "sdpa-rows", "sdpa-pairs")
+            attention = [form | dict(attention="shared") for form in product_forms(setup)]
+            for form in ("convs", "sdpa-rows", "sdpa-pairs"):
+                attention.append(dict(attention=form, product=None))
             stages += [choices("chunk", 5, 25), attention, ladder]
         elif self.model == "toan" and setup.cuda:
             stages += [sdpa_forms(self.shots), SDPA_BACKENDS, DENSE]

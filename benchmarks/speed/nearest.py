@@ -12,11 +12,10 @@ from torch import Tensor
 
 import toan_kernels as tk
 from benchmarks.speed.baselines import best_nearest, libraries, plain
-from benchmarks.speed.baselines.best_ops import HAS_ONEDNN
 from benchmarks.speed.baselines.variant import Variant
 from benchmarks.speed.judge import Judge, output_error
 from benchmarks.speed.memory import MIB
-from benchmarks.speed.search import Ladder, choices
+from benchmarks.speed.search import Ladder, choices, product_forms
 from benchmarks.speed.timing import Run, Setup
 from benchmarks.speed.work import Stage, Work
 
@@ -61,11 +60,10 @@ def search_stages(setup: Setup, rows: int, ways: int, class_size: int, k: int) -
             rows=max(side for side in row_sides if side <= 512),
             keys=max(side for side in key_sides if side <= 2304),
         )
-    products = ["conv", "gemm"] if HAS_ONEDNN and not setup.cuda else ["gemm"]
     return [
         [tile],
         choices("select", "blocks", "topk"),
-        choices("product", *products),
+        product_forms(setup),
         Ladder("rows", row_sides),
         Ladder("keys", key_sides),
     ]

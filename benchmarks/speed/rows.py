@@ -5,11 +5,12 @@ import torch
 from benchmarks.speed.episodes import MIXED_STEP, WHOLE_MODEL, Inference
 from benchmarks.speed.nearest import NEAREST, Nearest
 from benchmarks.speed.ops import OPS, Op, sweep
+from benchmarks.speed.pairs import PairsStep
 from benchmarks.speed.paper import TABLE_IX, TABLE_X
 from benchmarks.speed.timing import Setup
 from benchmarks.speed.work import Work
 
-BITOMM: list[Work] = [Inference("bitomm")]
+BITOMM: list[Work] = [Inference("bitomm"), PairsStep()]
 
 SHORT: list[Work] = [
     *(row.work for row in TABLE_IX),

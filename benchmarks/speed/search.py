@@ -7,6 +7,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+from benchmarks.speed.baselines.best_ops import HAS_ONEDNN
 from benchmarks.speed.baselines.variant import Variant
 from benchmarks.speed.judge import Judge
 from benchmarks.speed.timing import Run, Setup, graphed, seconds
@@ -28,6 +29,11 @@ SDPA_BACKENDS = choices("sdpa", None, "FLASH_ATTENTION", "CUDNN_ATTENTION", "EFF
 def sdpa_forms(shots: int) -> Stage:
     forms = choices("attention", "sdpa-rows", "sdpa-pairs")
     return forms + choices("attention", "sdpa-shots") if shots > 1 else forms
+
+
+def product_forms(setup: Setup) -> Stage:
+    forms = ["conv", "gemm"] if HAS_ONEDNN and not setup.cuda else ["gemm"]
+    return choices("product", *forms)
 
 
 def chunks_of(count: int) -> list[int]:

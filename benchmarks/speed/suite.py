@@ -25,7 +25,7 @@ from benchmarks.speed.episodes import MIXED_STEP, PROFILED, SCALING, WHOLE_MODEL
 from benchmarks.speed.judge import OUTPUT_TOLERANCE, output_error
 from benchmarks.speed.ops import OPS
 from benchmarks.speed.race import Result, race
-from benchmarks.speed.rows import is_weighed, works
+from benchmarks.speed.rows import BITOMM, is_weighed, works
 from benchmarks.speed.timing import Effort, Run, Setup, graphed, interleave, type_name
 from benchmarks.speed.work import Work
 from toan.files import replacing
@@ -132,7 +132,7 @@ class Suite:
         )
         row = _row(result) | work.describe(setup)
         row |= {"searched": variants is None, "may_compile": setup.compile}
-        if setup.kernels == "cpu" and work in PROFILED and not setup.quick:
+        if setup.kernels == "cpu" and work in [*PROFILED, *BITOMM] and not setup.quick:
             row["kernels"] = watch.profile(setup, work.fused(setup))
         if setup.kernels == "cpu" and (work in OPS or "kernels" in row):
             row["peak_gflops"] = package("cpu").fma_peak()  # beside each row, since speed drifts

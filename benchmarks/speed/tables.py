@@ -212,7 +212,7 @@ def _nearest(results: Data) -> Iterator[str]:
 
 
 def _kernels(results: Data) -> Iterator[str]:
-    for name, race in _found(PROFILED, results).items():
+    for name, race in _found([*PROFILED, *BITOMM], results).items():
         ops, rows = race.get("kernels", {}), []
         total = sum(op["seconds"] for op in ops.values())
         for label, op in ops.items():

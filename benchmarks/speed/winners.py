@@ -5,6 +5,7 @@ variants. It holds no times.
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.speed.baselines.best_ops import HAS_ONEDNN
@@ -63,6 +64,8 @@ def recorded(setup: Setup, work: Work) -> list[Variant] | None:
     others = [rows.get(str(work)) for other, rows in machines.items() if other.startswith(kind)]
     names = own or [variants[0] for variants in others if variants]
     variants = [Variant.parse(text) for text in dict.fromkeys(names)]
+    if not own:  # which of these two is faster differs from one CPU to the next
+        variants += [replace(v, product="gemm") for v in variants if v.product == "conv"]
     if not setup.compile:
         variants = [variant for variant in variants if not variant.compiles]
     return [variant for variant in variants if variant.product != "conv" or HAS_ONEDNN] or None

@@ -28,7 +28,7 @@ def eager_variants(stages):
     for changes in zip(
         *(itertools.islice(itertools.cycle(s), length) for s in stages), strict=True
     ):
-        yield replace(Variant(**combined(changes)), compiled=False)
+        yield replace(Variant(**combined(changes)), compiled=False, encoder_compiled=False)
 
 
 @pytest.mark.parametrize("work", WORKS, ids=str)

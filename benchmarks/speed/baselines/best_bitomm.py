@@ -12,7 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.speed.baselines import best_ops
 from benchmarks.speed.baselines.plain import places
 from benchmarks.speed.baselines.variant import Variant, in_chunks, maybe_compiled
-from toan_kernels.reference import convolve
 
 
 def _embed(model: nn.Module, maps: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -61,7 +60,7 @@ def _each_way(variant: Variant, shots: list[Tensor], ways: int, *queries: Tensor
 
 
 def _shared(
-    shots: list[Tensor], ways: int, keys: Tensor, values: Tensor, weights: Tensor
+    variant: Variant, shots: list[Tensor], ways: int, keys: Tensor, values: Tensor, weights: Tensor
 ) -> Tensor:
     """Both directions from one matrix of logits, and one exponential of each -> [P, C]
 
@@ -69,11 +68,9 @@ def _shared(
     """
     shot_keys, shot_values, shot_weights = shots
     (queries, n, channels), count = keys.shape, len(shot_keys)
-    kernel = (shot_keys * channels**-0.5).view(-1, channels, 1, 1)
-    if keys.is_cpu:  # as a 1x1 conv it runs in oneDNN, which on some CPUs beats the BLAS
-        raised = convolve(keys[:, :, None], kernel, None)[:, :, 0].exp_()  # [P, n, S * n]
-    else:
-        raised = F.linear(keys, kernel.flatten(1)).exp_()
+    scaled = (shot_keys * channels**-0.5).flatten(0, 1)
+    logits = best_ops.product(variant, keys.flatten(0, 1), scaled)
+    raised = logits.exp_().unflatten(0, (queries, n))  # [P, n, S * n]
 
     by_class = raised.view(queries * n, ways, -1).transpose(0, 1)
     rebuilt = by_class @ shot_values.view(ways, -1, channels)
@@ -88,7 +85,7 @@ def _shared(
 def head(model: nn.Module, variant: Variant) -> Callable[[Tensor, Tensor], Tensor]:
     """Features [C, K, h, w, c], [P, h, w, c] -> logits [P, C], in eval mode."""
     embed = maybe_compiled(partial(_embed, model), variant.compiled, freeze=True)
-    both_ways = _shared if variant.attention == "shared" else partial(_each_way, variant)
+    both_ways = partial(_shared if variant.attention == "shared" else _each_way, variant)
     both_ways = maybe_compiled(both_ways, variant.compiled)
 
     def logits(support: Tensor, query: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.speed.baselines.best_ops import conv_product
+from benchmarks.speed.baselines.best_ops import product
 from benchmarks.speed.baselines.variant import Variant, maybe_compiled
 
 # Each way to select takes scores [G, g, rows] and returns the k best of each run, with their
@@ -92,12 +92,11 @@ def _selection(variant: Variant, run: int, k: int) -> Select:
 
 def _scores(variant: Variant, keys: Tensor, rows: Tensor) -> Tensor:
     """[G, g, d], [rows, d] -> [G, g, rows], laid out as the way to select reads it fastest."""
-
-    def products(left: Tensor, right: Tensor) -> Tensor:
-        return conv_product(left, right) if variant.product == "conv" else left @ right.T
-
     flat = keys.flatten(0, 1)
-    scores = products(rows, flat).T if variant.select == "topk" else products(flat, rows)
+    if variant.select == "topk":
+        scores = product(variant, rows, flat).T
+    else:
+        scores = product(variant, flat, rows)
     return scores.unflatten(0, keys.shape[:2])
 
 

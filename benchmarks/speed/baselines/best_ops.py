@@ -51,10 +51,15 @@ def _sdpa_pairs(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return aligned if key.shape[1] == 1 else aligned.unflatten(2, key.shape[:2]).mean(3)
 
 
-def conv_product(left: Tensor, right: Tensor) -> Tensor:
-    """left [R, d] times right [M, d] transposed, as a 1x1 conv in oneDNN: on some CPUs that beats
-    the BLAS. `conv2d` would go back to the BLAS on one thread."""
+def product(variant: Variant, left: Tensor, right: Tensor) -> Tensor:
+    """left [R, d] times right [M, d] transposed."""
+    if variant.product != "conv":
+        return left @ right.T
+    # As a 1x1 conv it runs in oneDNN, which on some CPUs beats the BLAS. On one thread `conv2d`
+    # would go back to the BLAS, so oneDNN is asked by name, except by the compiler, which chooses.
     maps, weight = left[None, None].movedim(-1, 1), right[:, :, None, None]
+    if torch.compiler.is_compiling():
+        return F.conv2d(maps, weight)[0, :, 0].T
     return torch.mkldnn_convolution(maps, weight, None, (0, 0), (1, 1), (1, 1), 1)[0, :, 0].T
 
 
