@@ -10,7 +10,7 @@ from pathlib import Path
 
 from toan.data.catalog import Catalog
 from toan.data.entries import Entry, Item, LabelledImage, Photo
-from toan.data.names import canonical, name_some
+from toan.data.names import canonical
 from toan.data.wrappers import file_of
 from toan.errors import InputError
 
@@ -19,16 +19,19 @@ NAMED = 3  # copies in a warning
 
 
 def distinct(
-    labels: Sequence[Hashable], digests: Sequence[Hashable], names: Sequence[object]
+    labels: Sequence[Hashable],
+    digests: Sequence[Hashable],
+    names: Sequence[object],
+    root: Path | None = None,
 ) -> list[int]:
-    """The positions of the images to use, in order. A warning names the others.
+    """The positions of the images to use, in order. A warning names the others, relative to `root`.
 
     Images with equal digests are copies. The first stands for all of them, unless their labels
     differ: then nothing says which label is right, and none is used.
     """
     groups = group_copies(digests)
     kept = first_of_each(labels, groups)
-    report(labels, groups, names, needed=set(labels) - {labels[i] for i in kept})
+    _report(labels, groups, names, root, emptied=set(labels) - {labels[i] for i in kept})
     return kept
 
 
@@ -45,26 +48,31 @@ def first_of_each(labels: Sequence[Hashable], groups: Sequence[Sequence[int]]) -
     return [group[0] for group in groups if len({labels[i] for i in group}) == 1]
 
 
-def report(
+def _report(
     labels: Sequence[Hashable],
     groups: Sequence[Sequence[int]],
     names: Sequence[object],
-    needed: set[Hashable],
+    root: Path | None,
+    emptied: set[Hashable],
 ) -> None:
-    """Name the copies. `needed` holds the classes that have no image left, which is an error."""
+    """Name the copies. `emptied` holds the classes that have no image left, which is an error."""
+
+    def name(position: int) -> str:
+        return str(names[position]).removeprefix(f"{root}{os.sep}" if root else "")
+
     repeats, conflicts = [], []
-    for group in (group for group in groups if len(group) > 1):
-        first = group[0]
-        other = next((i for i in group if labels[i] != labels[first]), None)
+    for first, *copies in groups:
+        other = next((i for i in copies if labels[i] != labels[first]), None)
         if other is None:
-            repeats += [f"{names[i]} is {names[first]}" for i in group[1:]]
+            repeats += [f"{name(i)} is {name(first)}" for i in copies]
             continue
-        conflict = f"{names[first]} ({labels[first]!r}) is {names[other]} ({labels[other]!r})"
-        if emptied := [labels[i] for i in group if labels[i] in needed]:
-            raise InputError(
-                f"every image of {name_some(emptied[:1])} also has another label: {conflict}. "
-                "Remove the copies, or join the classes"
-            )
+        conflict = f"{name(first)} ({labels[first]!r}) is {name(other)} ({labels[other]!r})"
+        for position in (first, *copies):
+            if labels[position] in emptied:
+                raise InputError(
+                    f"every image of {labels[position]!r} also has another label: {conflict}. "
+                    "Remove the copies, or join the classes"
+                )
         conflicts.append(conflict)
     if repeats:
         warnings.warn(f"copies of an image count once: {_some(repeats)}", stacklevel=3)
@@ -94,7 +102,8 @@ def without_stored_copies(catalog: Catalog, classes: Sequence[str]) -> list[Labe
 
     groups = [group for group in group_copies(_stored_digests(entries, count)) if group[0] < count]
     kept = first_of_each(labels, groups)
-    report(labels, groups, entries, needed=set(labels[:count]) - {labels[i] for i in kept})
+    emptied: set[Hashable] = set(labels[:count]) - {labels[i] for i in kept}
+    _report(labels, groups, entries, catalog.root, emptied)
     return [images[i] for i in kept]
 
 

@@ -86,9 +86,8 @@ def load_images(
     images = without_stored_copies(catalog, classes)
     decoded = decode(catalog, classes, images, read_size)
     entries, labels = [image.image for image in images], [image.label for image in images]
-    kept = distinct(
-        labels, decoded.digests, entries
-    )  # copies in another format, or with other tags
+    # Only the pixels show a copy that has another format, or other tags.
+    kept = distinct(labels, decoded.digests, entries, catalog.root)
     counts = Counter(labels[i] for i in kept)
     return ImageSet(
         centre(decoded.pixels, size),
