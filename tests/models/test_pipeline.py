@@ -231,6 +231,19 @@ def test_distances_come_from_the_fused_op(name, monkeypatch):
     assert len(calls) == 1 + name.startswith("bi")
 
 
+def test_dn4_writes_no_cosines_and_equals_its_parts():
+    fused, parts = small("dn4", backend="cpu"), small("dn4", backend="reference")
+    loss, logits = fused.loss_and_logits(*uneven(fused))
+    expected_loss, expected = parts.loss_and_logits(*uneven(parts))
+    assert error(logits, expected) < 1e-6
+    assert error(gradients(fused, loss), gradients(parts, expected_loss)) < 1e-2
+
+    features = torch.rand(8, *fused.feature_shape)
+    with Watch() as watch:
+        fused.compare(features[:4, None], None, features[4:])
+    assert watch.largest <= features.nbytes  # under a quarter of the cosines' size
+
+
 def test_eval_mode_follows_every_change_of_the_weights():
     model = small()
     support, query, _ = episode(model)
@@ -261,3 +274,13 @@ def test_batch_statistics_follow_the_norm_layers():
         if isinstance(layer, nn.BatchNorm2d):
             layer.train()
     assert torch.equal(model(support, None, query), expected)
+
+
+@torch.no_grad()
+def test_off_the_cpu_a_small_episode_is_encoded_in_one_call(monkeypatch):
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+    model = small("protonet", backend="reference").to("meta").eval()
+    support, query, _ = (x.to("meta") for x in episode(model))
+    with Watch() as watch:
+        model(support, None, query)
+    assert sum("convolution" in op for op in watch.ops) == 4

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from toan.errors import InputError
 from toan.models.backbones import BACKBONES, Backbones
 from toan.models.blocks import can_cut, has_batch_statistics, is_builtin_part, logits_in_blocks
-from toan.models.encoders import CUSTOM, EncoderSource, make_encoder
+from toan.models.encoders import CUSTOM, EncoderSource, make_encoder, saves_launches
 from toan.models.episode import (
     check_episode,
     check_logits,
@@ -188,8 +188,9 @@ class FewShotModel(nn.Module):
         return checked
 
     def _encode_episode(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        """Supports and queries make one batch if they must share its statistics."""
         images = support.flatten(0, -4)
-        if has_batch_statistics(self.encoder):  # which supports and queries must share
+        if has_batch_statistics(self.encoder) or saves_launches(self.encoder, images, query):
             joint = self.encoder(torch.cat([images, query]))
             features, query = joint.split([images.shape[0], query.shape[0]])
         else:

@@ -13,13 +13,14 @@ from toan.models.encoders import EncoderSource
 from toan.models.layout import descriptors
 from toan_kernels import nearest
 from toan_kernels.backends import Backend
-from toan_kernels.nn import is_plain
+from toan_kernels.nn import at_least_float32, is_plain
 
 NEIGHBOURS = 3  # the paper's k
 
 
 class DN4(FewShotModel):
     builtin_name = "dn4"
+    backend: Backend = "auto"
 
     def __init__(self, encoder: EncoderSource = "convnet64", **encoder_options: Any) -> None:
         super().__init__(encoder, backbones=DN4_BACKBONES, **encoder_options)
@@ -29,44 +30,47 @@ class DN4(FewShotModel):
         self.score = NeighbourVote()
 
     def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        if self.can_fuse():  # one search of all a class's shots, in place of one for each shot
-            return self.relate.search(query, support, labels, ways).sum((2, 3))
-        cosines = self.relate(self.align(query, each_alone(support)), query)
-        return self.score(cosines, labels, ways)
+        if self.can_fuse():  # the same, with no matrix of cosines written
+            cosines, _ = nearest(
+                _directions(query),
+                _directions(support),
+                k=NEIGHBOURS,
+                layout="tokens",
+                labels=labels,
+                ways=ways,
+                backend=self.backend,
+            )
+            return cosines.sum((2, 3))
+        by_shot = self.relate(self.align(query, each_alone(support)), query)
+        return self.score(by_shot, labels, ways)
 
     def can_fuse(self) -> bool:
         return (
-            is_plain(self.align, ClassMean)
+            self.backend != "reference"  # whose `nearest` sorts whole rows, which ONNX can't
+            and is_plain(self.align, ClassMean)
             and is_plain(self.relate, NearestDescriptors)
             and is_plain(self.score, NeighbourVote)
         )
 
     def pair_size(self, query: Tensor) -> int:
-        positions = query.shape[-2:].numel()
-        if getattr(self.relate, "backend", None) == "reference":  # which writes every cosine
-            return 2 * positions * (positions + NEIGHBOURS)  # and sorts them, with int64 indices
-        return 2 * positions * NEIGHBOURS
+        channels, positions = query.shape[-3], query.shape[-2:].numel()
+        if self.can_fuse():
+            return 2 * NEIGHBOURS * positions  # the indices are twice as wide as floats
+        return positions * max(channels, positions)
+
+
+def _directions(maps: Tensor) -> Tensor:
+    """[..., c, h, w] -> unit descriptors [..., hw, c]."""
+    return F.normalize(descriptors(maps), dim=-1)
 
 
 class NearestDescriptors(nn.Module):
     """DN4: each query position's 3 best cosines among a map's positions. -> [P, C, hw, 3]"""
 
-    backend: Backend = "auto"
-
     def forward(self, prototypes: Tensor, query: Tensor) -> Tensor:
-        return self.search(query, prototypes[:, None], None, len(prototypes))
-
-    def search(self, query: Tensor, support: Tensor, labels: Tensor | None, ways: int) -> Tensor:
-        """As `forward`, among the positions of all a class's shots."""
-        return nearest(
-            F.normalize(descriptors(query), dim=-1),
-            F.normalize(descriptors(support), dim=-1),
-            k=NEIGHBOURS,
-            layout="tokens",
-            labels=labels,
-            ways=ways,
-            backend=self.backend,
-        ).values
+        a, b = _directions(prototypes), _directions(query)
+        cosines = (b @ a.flatten(0, 1).T).unflatten(-1, a.shape[:2])  # [P, hw, C, hw]
+        return at_least_float32(cosines.topk(NEIGHBOURS).values.transpose(1, 2))
 
 
 class NeighbourVote(nn.Module):

@@ -83,6 +83,14 @@ class Encoder(nn.Module):
         return channels_last(self.backbone(x.contiguous() if plain_layout else channels_last(x)))
 
 
+def saves_launches(encoder: nn.Module, support: Tensor, query: Tensor) -> bool:
+    """Whether to encode both as one batch: on a GPU, a call's launches cost more than the copy."""
+    if query.is_cpu or torch.compiler.is_compiling():
+        return False
+    fits = (len(support) + len(query)) * query.shape[-2:].numel() <= GPU_PIXELS
+    return fits and type(encoder) is Encoder and can_cut(encoder)
+
+
 def make_encoder(
     backbone: EncoderSource,
     image_size: int | None,

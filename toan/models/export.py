@@ -4,6 +4,7 @@ import copy
 import importlib
 import numbers
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,13 +12,13 @@ from torch import Tensor, nn
 
 from toan.errors import InputError
 from toan.files import replacing, user_path
-from toan.models import FewShotModel, set_backend
+from toan.models import Model, set_backend
 
 
 class _Episode(nn.Module):
     """The exported signature: no labels, and scores beside the logits."""
 
-    def __init__(self, model: FewShotModel) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.model = model
 
@@ -26,7 +27,12 @@ class _Episode(nn.Module):
         return logits, self.model.scores(logits)
 
 
-def export_onnx(model: FewShotModel, path: str | os.PathLike[str], ways: int, shots: int) -> None:
+def check_path(path: Path) -> None:
+    if os.path.isdir(path) or not os.path.isdir(path.parent):
+        raise InputError(f"cannot write {path}: it must be a file in a folder that exists")
+
+
+def export_onnx(model: Model, path: str | os.PathLike[str], ways: int, shots: int) -> None:
     """Write `model`, in eval mode and float32, to one ONNX file. The model itself is untouched.
 
     Inputs: `support` [ways, shots, 3, H, W] and `query` [queries, 3, H, W], in [0, 1], for any
@@ -36,8 +42,7 @@ def export_onnx(model: FewShotModel, path: str | os.PathLike[str], ways: int, sh
     for name, value in (("ways", ways), ("shots", shots)):
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
             raise InputError(f"{name} must be a positive integer, got {value!r}")
-    if os.path.isdir(path) or not os.path.isdir(path.parent):
-        raise InputError(f"cannot write {path}: it must be a file in a folder that exists")
+    check_path(path)
     try:
         importlib.import_module("onnxscript")
     except ImportError as error:

@@ -100,7 +100,7 @@ class Foreign(nn.Module):
             episodes = zip(support, query, strict=True)
             return torch.stack([self._logits(call, axes, s, None, q) for s, q in episodes])
         ways = len(support) if labels is None else int(labels.max()) + 1
-        return check_logits(call(*_labelled(support, labels, query)), len(query), ways)
+        return check_logits(call(*_labelled(support, labels, query)), query.shape[0], ways)
 
 
 Model = FewShotModel | Foreign
