@@ -29,7 +29,7 @@ FOR_THE_MODEL = {
     "toan_kernels": toan_kernels.__all__,
     "toan_kernels.nn": [
         *("TOMM", "GPBP", "Embedding", "ConvBlock"),
-        *("is_plain", "conv_norm", "conv3x3", "wide", "at_least_float32"),
+        *("is_plain", "conv_norm", "conv3x3", "at_least_float32"),
     ],
     "toan_kernels.backends": ["Backend", "BACKENDS", "why_not", "choose"],
 }

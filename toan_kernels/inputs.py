@@ -89,6 +89,7 @@ class AlignedRelation(NamedTuple):
 
     attention: Attention
     bilinear: Bilinear
+    pool: bool = False  # a 2×2 max-pool of the conv's output
 
 
 class Conv(NamedTuple):
@@ -156,9 +157,6 @@ def contiguous(*tensors: Tensor | None) -> list[Any]:
 def at_least_float32(tensor: Tensor) -> Tensor:
     """The tensor in the precision of all sums and statistics."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-wide = at_least_float32
 
 
 def full_precision(like: Tensor) -> AbstractContextManager[Any]:

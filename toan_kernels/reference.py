@@ -3,6 +3,7 @@
 A function has its op's name, and `inputs.py` gives the shapes.
 """
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 import torch
@@ -58,7 +59,17 @@ def tomm(x: Attention) -> Tensor:
 
     if x.shots:
         return align(slice(None), x.ways)
-    return torch.cat([align(slice(*ends), 1) for ends in pairwise(x.offsets.tolist())], 2)
+    return torch.cat([align(slice(*ends), 1) for ends in _class_ends(x)], 2)
+
+
+def _class_ends(x: Attention | Search) -> Iterable[tuple[int, int]]:
+    """Each class's first support, and the one after its last."""
+    if torch.jit.is_tracing():
+        raise RuntimeError(
+            "the reference back end reads labels on the host, so a trace would keep these labels "
+            'for every input: trace backend="auto" or "torch"'
+        )
+    return pairwise(x.offsets.tolist())
 
 
 def kept(x: Attention, first_query: int | Tensor = 0) -> Tensor:
@@ -117,7 +128,7 @@ def nearest(x: Search) -> tuple[Tensor, Tensor]:
 
     if x.shots:
         return best(slice(None), x.ways)
-    classes = [best(slice(*ends), 1) for ends in pairwise(x.offsets.tolist())]
+    classes = [best(slice(*ends), 1) for ends in _class_ends(x)]
     values, indices = zip(*classes, strict=True)
     return torch.cat(values, 2), torch.cat(indices, 2)
 
@@ -142,7 +153,14 @@ def gpbp(x: Relation) -> Tensor:
 def tomm_gpbp(x: AlignedRelation) -> Tensor:
     """Eq. 4."""
     prototypes = tomm(x.attention).unflatten(3, x.bilinear.features.shape[2:4])
-    return gpbp(Relation(prototypes, x.bilinear))
+    out = gpbp(Relation(prototypes, x.bilinear))
+    return max_pool(out) if x.pool else out
+
+
+def max_pool(maps: Tensor) -> Tensor:
+    """2×2, on maps […, h, w, c]. An odd last row or column is dropped."""
+    pooled = F.max_pool2d(maps.flatten(0, -4).movedim(-1, 1), 2)
+    return pooled.movedim(1, -1).unflatten(0, maps.shape[:-3])
 
 
 def conv(x: Conv) -> Tensor:

@@ -36,6 +36,7 @@ class Case:
     conv: int | None = None  # output channels
     conv_bias: bool = True
     padding: int = 0
+    pool: bool = False
     seed: int = 0
 
     def options(self, device):
@@ -52,6 +53,8 @@ class Case:
             options.update(dropout_p=self.dropout)
         if self.conv is not None:
             options.update(conv_padding=self.padding)
+        if self.pool:
+            options.update(conv_pool=True)
         return options
 
     def key_mask(self):
@@ -126,7 +129,7 @@ class Case:
             projected = {"u": tensors["prototypes"], "v": tensors["query"]}
         else:
             attention = {name: tensors[name] for name in ("query", "key", "value")}
-            prototypes = replace(self, op="tomm", conv=None)("reference", **attention)
+            prototypes = replace(self, op="tomm", conv=None, pool=False)("reference", **attention)
             projected = {"u": prototypes, "v": tensors["query_features"]}
         for name, maps in projected.items():
             if f"{name}_bias" in tensors:
@@ -154,6 +157,7 @@ def _bias_clear_of_zero(maps, weight, groups):
 PATHS = {
     "tomm": Case("tomm"),
     "tomm_distance": Case("tomm_distance"),
+    "nearest": Case("nearest"),
     "gpbp": Case("gpbp"),
     "gpbp+conv": Case("gpbp", conv=16),
     "tomm_gpbp": Case("tomm_gpbp"),

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from .accuracy import assert_within_bounds, check
 from .cases import OPS, Case
@@ -128,6 +129,22 @@ def test_tile_remainders(target, case):
 def test_fused_forward(target, case):
     # With gradients it chains tomm and gpbp, which the tests above hold on these cases.
     check(target, case, wanted=())
+
+
+@pytest.mark.parametrize("size", [(4, 4), (7, 9), (18, 18)], ids=str)
+@pytest.mark.parametrize("padding", [0, 1])
+def test_a_pool_after_the_conv(target, size, padding):
+    case = Case("tomm_gpbp", size=size, key_size=(3, 3), conv=20, padding=padding, queries=1)
+
+    def pooled(backend, **tensors):
+        if backend != "reference":
+            return replace(case, pool=True)(backend, **tensors)
+        out = case(backend, **tensors)
+        return F.max_pool2d(out.flatten(0, 1), 2).unflatten(0, out.shape[:2])
+
+    check(target, pooled, case.tensors(), wanted=())
+    if target.full_precision and size == (7, 9):  # rounding could move a maximum, and its gradient
+        check(target, pooled, case.tensors())
 
 
 @pytest.mark.parametrize("conv", [{}, dict(conv=16), dict(conv=16, padding=1, conv_bias=False)])

@@ -77,13 +77,19 @@ def compiled(case, device, **how):
     options = case.options(device)
     op = getattr(tk, case.op)
     return torch.compile(
-        lambda backend, **t: op(**t, **options, backend=backend), fullgraph=True, **how
+        lambda backend, **t: case.output(op(**t, **options, backend=backend)), fullgraph=True, **how
     )
 
 
 @pytest.mark.parametrize(
     "case",
-    [Case("tomm", **TINY), Case("tomm_distance", **TINY), Case("gpbp", biases=(), **TINY), LONGEST],
+    [
+        Case("tomm", **TINY),
+        Case("tomm_distance", **TINY),
+        Case("nearest", **TINY, mask=True),
+        Case("gpbp", biases=(), **TINY),
+        LONGEST,
+    ],
     ids=lambda case: case.op,
 )
 def test_compile(fast, case):
@@ -97,6 +103,7 @@ def test_compile(fast, case):
     [
         Case("tomm_distance", **TINY | dict(key_size=(9, 9)), mask=True),
         Case("tomm", **TINY, labels=(1, 0, 1), softmax="joint", dropout=0.5),
+        Case("nearest", **TINY, labels=(1, 0, 1), metric="euclidean"),
         LONGEST,
     ],
     ids=lambda case: case.op,
@@ -126,6 +133,18 @@ def test_compile_once_for_any_number_of_queries(fast):
             assert torch.equal(function(fast.backend, **tensors), LONGEST(fast.backend, **tensors))
 
 
+@pytest.mark.slow  # Inductor builds C++ of its own for these
+@pytest.mark.parametrize(
+    "case", [Case("tomm_distance", **TINY), Case("nearest", **TINY)], ids=lambda case: case.op
+)
+def test_inductor_with_auto(fast, case):
+    if fast.interpreted:
+        pytest.skip("auto never takes the interpreter")
+    tensors = fast.place(case.tensors())
+    got = differentiate(compiled(case, fast.device), "auto", tensors)
+    assert_within_bounds(got, differentiate(case, "auto", tensors))
+
+
 def test_inductor(fast):
     # Inductor asserts that the real strides are the fake ones. These inputs need no copy, so it
     # has next to no code of its own to build.
@@ -152,7 +171,7 @@ def test_autocast(fast, case, activations):
     truth = differentiate(case, "reference", {name: x.double() for name, x in tensors.items()})
     plain = differentiate(under_autocast, "reference", tensors)
     got = differentiate(under_autocast, fast.backend, tensors)
-    expected = torch.float32 if case.op == "tomm_distance" else dtype
+    expected = torch.float32 if case.op in ("tomm_distance", "nearest") else dtype
     assert got["out"].dtype == plain["out"].dtype == expected
     assert all(got[f"d{name}"].dtype == x.dtype for name, x in tensors.items())
     assert_within_bounds(got, truth, plain)

@@ -1,5 +1,7 @@
 """The examples of docs/drop-in.md, as they stand on the page."""
 
+import importlib
+
 import pytest
 import torch
 
@@ -7,8 +9,13 @@ import toan_kernels
 from benchmarks.speed.examples import EXAMPLES, execute
 
 
-def test_the_page_has_four_examples():
-    assert len(EXAMPLES) == 4
+def test_the_page_has_seven_examples():
+    assert len(EXAMPLES) == 7
+
+
+def test_easyfsl_is_installed():
+    """The benchmarks skip its example without it, so the tests below would. It is in `.[dev]`."""
+    assert importlib.import_module("easyfsl.methods").FewShotClassifier
 
 
 @pytest.mark.parametrize("title", EXAMPLES)
@@ -17,10 +24,17 @@ def test_an_example_agrees_with_the_code_that_it_replaces(title):
     torch.testing.assert_close(names["after"](), names["before"](), rtol=1e-4, atol=1e-4)
 
 
+def two_percent_off(op):
+    def wrong(*args, **kwargs):
+        out = op(*args, **kwargs)
+        return 1.02 * out if torch.is_tensor(out) else out._replace(values=1.02 * out.values)
+
+    return wrong
+
+
 @pytest.mark.parametrize("title", EXAMPLES)
 def test_an_examples_own_check_notices_a_wrong_op(title, monkeypatch):
-    for name in ("tomm", "tomm_distance"):
-        op = getattr(toan_kernels, name)
-        monkeypatch.setattr(toan_kernels, name, lambda *a, op=op, **k: 1.02 * op(*a, **k))
+    for name in ("tomm", "tomm_distance", "nearest"):
+        monkeypatch.setattr(toan_kernels, name, two_percent_off(getattr(toan_kernels, name)))
     with pytest.raises(AssertionError, match="not close"):
         execute(title, "cpu", "cpu")

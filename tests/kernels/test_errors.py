@@ -32,8 +32,8 @@ BAD_ATTENTION = {
         ValueError,
         r"key.*\[3, C.*got \[1, 2",
     ),
-    "no-shots": (dict(key=ones(2, 0, 16, 5, 5), value=None), ValueError, "key needs.*a shot"),
-    "no-classes": (dict(key=ones(0, 2, 16, 5, 5), value=None), ValueError, "key needs a class"),
+    "no-shots": (dict(key=ones(2, 0, 16, 5, 5)), ValueError, "key needs.*a shot"),
+    "no-classes": (dict(key=ones(0, 2, 16, 5, 5)), ValueError, "key needs a class"),
     "ways": (dict(ways=3), ValueError, "ways is 3, but key has 2"),
     "softmax": (dict(softmax="all"), ValueError, "softmax.*'per_shot'.*'joint'.*'all'"),
     "learned-scale": (dict(scale=ones(())), TypeError, "scale must be a float, got Tensor"),
@@ -75,12 +75,35 @@ BAD_MAPS = {
 }
 BAD_FEATURES = {
     "features": (dict(query_features=ones(2, 8, 5, 5)), ValueError, r"query_features.*16.*\[2, 8"),
+    "pool-without-conv": (
+        dict(conv_pool=True, conv_weight=None, conv_bias=None),
+        ValueError,
+        "conv_pool needs a conv_weight",
+    ),
+    "too-small-to-pool": (
+        dict(conv_pool=True, query=ones(2, 16, 3, 5), query_features=ones(2, 16, 3, 5)),
+        ValueError,
+        "3×5 map is smaller than conv_pool's",
+    ),
+}
+BAD_SEARCH = {
+    "metric": (dict(metric="cosine"), ValueError, "metric must be 'dot' or 'euclidean'.*'cosine'"),
+    "no-matches": (dict(k=0), ValueError, "k must be a positive integer, got 0"),
+    "fractional-k": (dict(k=1.5), ValueError, "k must be a positive integer, got 1.5"),
+    "layout": (dict(layout="nchw"), ValueError, "layout must be 'maps' or 'tokens'"),
+    "mask-type": (dict(key_mask=ones(2, 2, 5, 5)), TypeError, "key_mask must be bool"),
+    "mask-shape": (dict(key_mask=ones(2, 2, 25) > 0), ValueError, r"key_mask.*\[2, 2, 5, 5\]"),
+    "mixed-types": (dict(key=ones(2, 2, 16, 5, 5).double()), TypeError, "key.*64.*query.*32"),
+} | {
+    name: call for name, call in BAD_ATTENTION.items() if call[0].keys() <= {"query", "key", "ways"}
 }
 BAD_CALLS = [
     pytest.param(case, *call, id=f"{case.op}-{name}")
     for case, calls in [
         (ATTENTION, BAD_ATTENTION),
         (LABELLED, BAD_LABELS),
+        (Case("nearest"), BAD_SEARCH),
+        (Case("nearest", labels=(0, 1, 1, 0)), BAD_LABELS),
         (POOLING, BAD_WEIGHTS | BAD_MAPS),
         (FUSED, BAD_ATTENTION | BAD_WEIGHTS | BAD_FEATURES),
     ]

@@ -17,6 +17,7 @@ every_argument = pytest.mark.parametrize(
     [
         Case("tomm"),
         Case("tomm_distance"),
+        Case("nearest", metric="euclidean"),
         Case("gpbp", queries=1),
         Case("tomm_gpbp", conv=16, ways=1),
     ],
@@ -109,11 +110,12 @@ def test_strides(each, case, layout):
 @every_path
 def test_odd_storage_offset(target, case):
     case = replace(case, queries=1)
-    check(
-        target,
-        lambda backend, **t: case(backend, **{n: _odd_offset(x) for n, x in t.items()}),
-        case.tensors(),
-    )
+
+    def shifted(backend, **tensors):
+        return case(backend, **{name: _odd_offset(x) for name, x in tensors.items()})
+
+    shifted.op = case.op
+    check(target, shifted, case.tensors())
 
 
 @every_argument
@@ -140,6 +142,8 @@ def test_projections_shaped_as_conv_weights(each):
         ("tomm", ["value"]),
         ("tomm_distance", ["weights"]),
         ("tomm_distance", ["target", "key"]),
+        ("nearest", ["query"]),
+        ("nearest", ["key"]),
         ("gpbp", ["prototypes"]),
         ("gpbp", ["v", "u_bias"]),
         ("gpbp+conv", ["conv_weight"]),

@@ -80,3 +80,39 @@ def test_no_prototypes_for_a_distance(fast):
 def test_the_torch_back_end_holds_one_chunk(monkeypatch, case, elements):
     monkeypatch.setattr(chunks, "CPU_ELEMENTS", elements)
     assert_never_holds(32 * elements, Target("torch"), replace(case, queries=32))
+
+
+@on_the_cpu
+@pytest.mark.parametrize("metric", ["dot", "euclidean"])
+def test_no_similarity_matrix(each, metric):
+    case = Case("nearest", queries=1, ways=1, shots=1, size=(24, 24), key_channels=4, metric=metric)
+    if each.backend == "torch" and not each.large:
+        pytest.skip("one of its tiles holds this case whole")
+    assert_never_holds(576 * 576, each, case)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        dict(queries=1, size=(16, 16), ways=1, shots=1, key_size=(1, 100_000), metric="euclidean"),
+        dict(queries=4, size=(8, 8), ways=500, labels=(*range(500),) * 2, key_size=(8, 16), k=1),
+    ],
+    ids=["bank", "classes"],
+)
+def test_nearest_adds_under_64_mib(backend, sizes):
+    """The similarities alone would be 100 MB or more."""
+    case = Case("nearest", key_channels=8, **sizes)
+    tensors = Target(backend).place(case.tensors())
+    assert 4 * peak_elements(case, backend, tensors, None) < 64 * 2**20
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize("op", ["tomm", "tomm_distance", "nearest"])
+def test_memory_grows_in_step_with_the_labelled_classes(backend, op):
+    def peak(ways):
+        case = Case(op, size=(1, 1), ways=ways, labels=(0, *range(ways)), softmax="joint")
+        return peak_elements(case, backend, Target(backend).place(case.tensors()), None)
+
+    assert peak(2000) < 5 * peak(500)

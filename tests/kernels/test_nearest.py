@@ -155,16 +155,22 @@ def test_tokens_are_flattened_maps():
         assert a.shape == (2, 2, 3, 3, 5, 5) and torch.equal(a.flatten(-2).mT, b)
 
 
-def test_both_results_may_be_changed_in_place(each):
+def test_the_values_may_be_changed_in_place(each):
     case = Case("nearest")
 
     def changed(backend, **tensors):
-        values, indices = tk.nearest(**tensors, k=3, backend=backend)
-        indices.zero_()
-        return values.mul_(1)
+        return tk.nearest(**tensors, k=3, backend=backend).values.mul_(1)
 
     tensors = each.place(case.tensors())
     assert_within_bounds(*(differentiate(f, each.backend, tensors) for f in (changed, case)))
+
+
+def test_indices_that_were_changed_never_reach_a_kernel(each):
+    query, key = each.place(Case("nearest").tensors()).values()
+    values, indices = tk.nearest(query.requires_grad_(), key, backend=each.backend)
+    indices.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        values.sum().backward()
 
 
 @metrics

@@ -183,16 +183,32 @@ def test_cpu_training_from_an_installation(request, tmp_path, source):
     assert list(tmp_path.glob("run/*.safetensors"))
 
 
+# What runs under the other PyTorch and its own Triton: a `-k` expression, and files of tests/kernels.
+UNDER_ANOTHER_PYTORCH = [
+    ("cpu or torch-", "accuracy attention autograd modules threads"),
+    ("not triton", "nearest ordinary_use torch_backend tracing transforms"),
+]
+COMPILED_TRITON = [
+    "tests/triton_kernels/test_compiler.py::test_at_the_papers_sizes[90]",
+    "tests/ptx/test_kernels.py::test_every_kernel_is_right[90-bfloat16]",
+]
+
+
 def test_one_cpu_build_under_another_pytorch(wheel, tmp_path):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     python = tmp_path / "env/bin/python"
+
+    def passes(*arguments):
+        return " passed" in run(python, "-m", "pytest", "-q", *arguments, cwd=tmp_path)
+
     try:
         run(python, "-m", "pip", "install", wheel, f"torch=={OTHER_TORCH}", "pytest", cwd=tmp_path)
-        shutil.copytree(ROOT / "tests", tmp_path / "tests")
-        files = [
-            f"tests/kernels/test_{name}.py"
-            for name in ("accuracy", "autograd", "modules", "threads")
-        ]
-        assert " passed" in run(python, "-m", "pytest", "-q", "-k", "cpu", *files, cwd=tmp_path)
+        for folder in ("tests", "benchmarks"):
+            shutil.copytree(ROOT / folder, tmp_path / folder)
+        for expression, names in UNDER_ANOTHER_PYTORCH:
+            files = [f"tests/kernels/test_{name}.py" for name in names.split()]
+            assert passes("-k", expression, *files)
+        for test in COMPILED_TRITON:
+            assert passes("--slow", test)
     finally:
         shutil.rmtree(tmp_path / "env")  # gigabytes, which pytest would keep for three runs

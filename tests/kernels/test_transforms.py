@@ -17,6 +17,7 @@ TINY = dict(queries=2, size=(3, 4), key_size=(2, 3), groups=1, bilinear_dim=16)
 CASES = {name: replace(case, **TINY) for name, case in PATHS.items()} | {
     "mask-labels": Case("tomm", **TINY, mask=True, labels=(1, 0, 1)),
     "dropout-joint": Case("tomm_distance", **TINY, dropout=0.3, softmax="joint"),
+    "euclidean": Case("nearest", **TINY, metric="euclidean", mask=True, labels=(1, 0, 1)),
     "aliases": Case("tomm_distance", **TINY, value=False, target=False, weights=False),
 }
 every_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -135,7 +136,7 @@ def test_vmap_over_labels(softmax):
     torch.testing.assert_close(torch.vmap(align)(labels), torch.stack([*map(align, labels)]))
 
 
-@pytest.mark.parametrize("path", ["tomm_distance", "gpbp+conv"])
+@pytest.mark.parametrize("path", ["tomm_distance", "nearest", "gpbp+conv"])
 def test_a_vectorised_jacobian(path):
     case = replace(CASES[path], conv=CASES[path].conv and 2)
     tensors = FLOAT32.place(case.tensors())

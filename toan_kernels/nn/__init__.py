@@ -3,7 +3,7 @@
 A module fuses its layers when `is_plain` holds for them, and otherwise calls them.
 """
 
-from toan_kernels.inputs import at_least_float32, wide
+from toan_kernels.inputs import at_least_float32
 from toan_kernels.nn.batch_norm import conv_norm
 from toan_kernels.nn.conv_block import ConvBlock, conv3x3
 from toan_kernels.nn.gpbp import GPBP
@@ -19,5 +19,4 @@ __all__ = [
     "conv3x3",
     "conv_norm",
     "is_plain",
-    "wide",
 ]

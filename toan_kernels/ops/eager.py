@@ -19,7 +19,7 @@ def call(op: CustomOpDef, *args: Any) -> Any:
     if is_watched(*args):
         return op(*args)
     if needs_gradient(*args):
-        return _Direct.apply(op, *args)
+        return _Direct.apply(*args, op)
     body, _, _ = private.functions_of(op)
     return body(*args)
 
@@ -42,7 +42,8 @@ class _Direct(torch.autograd.Function):
     """Runs an op's body, and then the functions that `register_autograd` gave it."""
 
     @staticmethod
-    def forward(ctx: Any, op: CustomOpDef, *args: Any) -> Any:
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        args, op = inputs[:-1], inputs[-1]  # last, so that `needs_input_grad` counts as in the op
         body, setup_context, ctx.op_backward = private.functions_of(op)
         output = body(*args)
         output = _no_view(output) if isinstance(output, Tensor) else tuple(map(_no_view, output))
@@ -51,7 +52,7 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.op_backward(ctx, *grads)
+        return *ctx.op_backward(ctx, *grads), None
 
 
 def _no_view(result: Tensor) -> Tensor:

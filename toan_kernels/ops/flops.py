@@ -80,20 +80,23 @@ def _(grad: Shape, indices: Shape, query: Shape, *rest: Any, out_shape: Any) -> 
 
 @register_flop_formula(ops.gpbp)
 def _(*args: Any, out_shape: Shape) -> int:
-    _, features, u, _, _, _, conv_weight, *_ = args
+    _prototypes, features, u, _v, _u_bias, _v_bias, conv_weight, *_ = args
     return _relation(out_shape, features, u, conv_weight)
 
 
 @register_flop_formula(ops.gpbp_backward)
 def _(grad: Shape, *args: Any, out_shape: Any) -> int:
-    _, features, u, _, _, _, conv_weight, *_ = args
+    _prototypes, features, u, _v, _u_bias, _v_bias, conv_weight, *_ = args
     return 2 * _relation(grad, features, u, conv_weight)
 
 
 @register_flop_formula(ops.tomm_gpbp)
 def _(query: Shape, key: Shape, value: Shape, *args: Any, out_shape: Shape) -> int:
-    *_, features, u, _, _, _, conv_weight, _, _, _ = args
-    return _attention(query, key, value) + _relation(out_shape, features, u, conv_weight)
+    *_, features, u, _v, _u_bias, _v_bias, conv_weight, _conv_bias, padding, _pool, _backend = args
+    batch, queries, height, width, _ = features
+    ways, added = out_shape[2], 2 * padding - 2
+    unpooled = Shape([batch, queries, ways, height + added, width + added, out_shape[-1]])
+    return _attention(query, key, value) + _relation(unpooled, features, u, conv_weight)
 
 
 @register_flop_formula(ops.conv)

@@ -56,17 +56,20 @@ def nearest(
     k = checks.positive_size("k", k)
     e, axes = lay_out(query, key, None, key_mask, layout, labels, ways, backend)
     x = Search(e.query, e.key, e.offsets, e.key_mask, e.shots, k, metric == "euclidean")
+    values, indices = run(x, backend)
+    return Nearest(axes.restore(values), axes.restore(indices))
+
+
+def run(x: Search, backend: str) -> tuple[Tensor, Tensor]:
     differentiated = needs_gradient(x.query, x.key)
     backend = choice.backend_for("nearest", x, backend, differentiated)
     if backend == "reference":
-        values, indices = reference.nearest(x)
-    elif transformed():  # the search has no derivative, so only the winners' scores are plain ops
+        return reference.nearest(x)
+    if transformed():  # the search has no derivative, so only the winners' scores are plain ops
         detached = x._replace(query=x.query.detach(), key=x.key.detach())
         _, indices = nearest_forward(*detached, False, backend)
-        values = _scores_at(x, indices)
-    else:
-        values, indices = call(nearest_forward, *x, differentiated, backend)
-    return Nearest(axes.restore(values), axes.restore(indices))
+        return _scores_at(x, indices), indices
+    return call(nearest_forward, *x, differentiated, backend)
 
 
 def _scores_at(x: Search, indices: Tensor) -> Tensor:
@@ -92,7 +95,7 @@ def nearest_forward(
     differentiated: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
-    x = Search(*contiguous(query, key, offsets, key_mask), shots, k, euclidean)
+    x = Search._make([*contiguous(query, key, offsets, key_mask), shots, k, euclidean])
     return package(choice.settle("nearest", x, backend, differentiated)).nearest_forward(x)
 
 
@@ -118,7 +121,7 @@ def nearest_backward(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """Indices mean the same on every back end, so this need not be the forward pass's."""
-    x = Search(*contiguous(query, key, offsets, key_mask), shots, k, euclidean)
+    x = Search._make([*contiguous(query, key, offsets, key_mask), shots, k, euclidean])
     kernels = package(choice.settle("nearest", x, backend, True))
     return kernels.nearest_backward(x, indices.contiguous(), grad.contiguous())
 
@@ -130,8 +133,8 @@ def _(grad: Tensor, indices: Tensor, query: Tensor, key: Tensor, *_: Any) -> tup
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     query, key, offsets, key_mask, shots, k, euclidean, _, ctx.backend = inputs
-    # A copy, because the caller gets the indices too, and may change them in place.
-    ctx.save_for_backward(output[1].clone(), query, key, offsets, key_mask)
+    _, indices = output
+    ctx.save_for_backward(indices, query, key, offsets, key_mask)
     ctx.options = shots, k, euclidean
     ctx.set_materialize_grads(False)
 

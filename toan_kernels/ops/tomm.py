@@ -156,7 +156,7 @@ def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, .
     if grad is None:
         dquery = dkey = dvalue = None
     elif torch.is_grad_enabled():  # create_graph=True
-        dquery, dkey, dvalue, *_ = derivatives.of_formula(_on_reference, x, grad)
+        dquery, dkey, dvalue = derivatives.of_formula(_on_reference, x, grad)[:3]
     else:
         dquery, dkey, dvalue = call(tomm_backward, grad, out, statistics, receipt, *x, ctx.backend)
     return dquery, dkey, dvalue, *[None] * 10

@@ -147,7 +147,7 @@ def tomm_distance_backward(
     An op can't return None, so without weights their gradient is empty.
     """
     tensors = contiguous(target, weights, query, key, value, offsets, key_mask, seed)
-    args = *tensors, shots, joint, scale, dropout_p, keep
+    args: tuple[Any, ...] = *tensors, shots, joint, scale, dropout_p, keep
     backend = attention.backend_of(receipt, backend, query)
     if backend == "torch":
         dtarget, dweights, dquery, dkey, dvalue, *_ = derivatives.in_custom_op(

@@ -37,6 +37,7 @@ def tomm_gpbp(
     conv_weight: Tensor | None = None,
     conv_bias: Tensor | None = None,
     conv_padding: int = 0,
+    conv_pool: bool = False,
     labels: Tensor | None = None,
     ways: int | None = None,
     softmax: Softmax = "per_shot",
@@ -45,7 +46,9 @@ def tomm_gpbp(
 ) -> Tensor:
     """`gpbp(tomm(query, key, value), query_features, …)`, in one pass unless it needs gradients.
 
-    `query_features` is […, P, c, h, w]; the other arguments are those of `tomm` and `gpbp`.
+    `query_features` is […, P, c, h, w]. With `conv_pool`, the conv's output goes through a 2×2
+    max-pool, which drops an odd last row or column. The other arguments are those of `tomm` and
+    `gpbp`.
     """
     episode, axes = lay_out(query, key, value, None, "maps", labels, ways, backend)
     a = attention.with_options(episode, softmax, scale, 0.0, backend)
@@ -55,28 +58,39 @@ def tomm_gpbp(
     b = check_bilinear(
         features, u, v, u_bias, v_bias, conv_weight, conv_bias, conv_padding, backend
     )
+    if conv_pool:
+        _check_pool(b)
     if needs_gradient(*a, *b):  # the backward pass reads the prototypes
         prototypes = tomm.run(a, backend).unflatten(3, axes.positions)
-        return as_maps(gpbp.run(Relation(prototypes, b), backend), query)
-    return as_maps(run(AlignedRelation(a, b), backend), query)
+        out = gpbp.run(Relation(prototypes, b), backend)
+        return as_maps(reference.max_pool(out) if conv_pool else out, query)
+    return as_maps(run(AlignedRelation(a, b, bool(conv_pool)), backend), query)
+
+
+def _check_pool(x: Bilinear) -> None:
+    if x.conv_weight is None:
+        raise ValueError("conv_pool needs a conv_weight")
+    height, width = x.features.shape[2:4]
+    if height + 2 * x.padding < 4 or width + 2 * x.padding < 4:
+        raise ValueError(f"the conv of a {height}×{width} map is smaller than conv_pool's 2×2")
 
 
 def run(x: AlignedRelation, backend: str) -> Tensor:
-    backend = choice.backend_for("tomm_gpbp", x, backend, False)
+    a, b, pool = x
+    backend = choice.backend_for("tomm_gpbp", AlignedRelation(a, b), backend, False)
     if backend == "reference":
         return reference.tomm_gpbp(x)
     if backend == "torch":
         return torch_backend.tomm_gpbp(x)
-    a = x.attention
     attention_args = a.query, a.key, a.value, a.offsets, a.shots, a.joint, a.scale
-    return call(tomm_gpbp_forward, *attention_args, *x.bilinear, backend)
+    return call(tomm_gpbp_forward, *attention_args, *b, pool, backend)
 
 
 def _record(*args: Any) -> AlignedRelation:
     """From the op's arguments. The attention has no mask and no dropout."""
-    query, key, value, offsets, shots, joint, scale, *bilinear_fields, _ = args
+    query, key, value, offsets, shots, joint, scale, *bilinear_fields, pool, _ = args
     a = Attention(query, key, value, offsets, None, None, shots, joint, scale, dropout_p=0.0)
-    return AlignedRelation(a, Bilinear(*bilinear_fields))
+    return AlignedRelation(a, Bilinear(*bilinear_fields), pool)
 
 
 @torch.library.custom_op("toan::tomm_gpbp", mutates_args=())
@@ -96,21 +110,27 @@ def tomm_gpbp_forward(
     conv_weight: Tensor | None,
     conv_bias: Tensor | None,
     padding: int,
+    pool: bool,
     backend: str,
 ) -> Tensor:
     episode = contiguous(query, key, value, offsets)
     bilinear = contiguous(features, u, v, u_bias, v_bias, conv_weight, conv_bias)
-    x = _record(*episode, shots, joint, scale, *bilinear, padding, backend)
-    backend = choice.settle("tomm_gpbp", x, backend, False)
+    x = _record(*episode, shots, joint, scale, *bilinear, padding, pool, backend)
+    unpooled = AlignedRelation(x.attention, x.bilinear)
+    backend = choice.settle("tomm_gpbp", unpooled, backend, False)
     if backend == "torch":
         return torch_backend.tomm_gpbp(x).contiguous()
+    if backend == "triton" and pool:  # only the cpu back end's kernel pools
+        return reference.max_pool(package(backend).tomm_gpbp_forward(unpooled)).contiguous()
     return package(backend).tomm_gpbp_forward(x)
 
 
 @tomm_gpbp_forward.register_fake
 def _(*args: Any) -> Tensor:
     x = _record(*args)
-    return empty_relation(x.bilinear, x.attention.ways)
+    out = empty_relation(x.bilinear, x.attention.ways)
+    *pairs, height, width, channels = out.shape
+    return out.new_empty(*pairs, height // 2, width // 2, channels) if x.pool else out
 
 
 derivatives.register_formula(tomm_gpbp_forward, lambda *args: reference.tomm_gpbp(_record(*args)))

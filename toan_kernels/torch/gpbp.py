@@ -1,5 +1,6 @@
 """GPBP on channels-last convs. V runs once a query, and under the conv Z is never whole."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -30,7 +31,11 @@ def relate(prototypes: Tensor, x: Bilinear) -> Tensor:
     """Z, for prototypes […, C, h, w, c] and features […, h, w, c]."""
     left = _project(prototypes, x.u, x.u_bias)
     right = _project(x.features, x.v, x.v_bias).unsqueeze(-4)
-    return left * right if needs_gradient(left, right) or transformed() else left.mul_(right)
+    # A graph that is recorded without gradients may be differentiated later.
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if needs_gradient(left, right) or transformed() or recorded:
+        return left * right
+    return left.mul_(right)
 
 
 def _project(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

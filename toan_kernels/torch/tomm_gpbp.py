@@ -3,10 +3,12 @@
 from torch import Tensor
 
 from toan_kernels.inputs import AlignedRelation, Relation
+from toan_kernels.reference import max_pool
 from toan_kernels.torch.gpbp import gpbp
 from toan_kernels.torch.tomm import tomm
 
 
 def tomm_gpbp(x: AlignedRelation) -> Tensor:
     prototypes = tomm(x.attention).unflatten(3, x.bilinear.features.shape[2:4])
-    return gpbp(Relation(prototypes, x.bilinear))
+    out = gpbp(Relation(prototypes, x.bilinear))
+    return max_pool(out) if x.pool else out
