@@ -1,12 +1,20 @@
 """Which images a run may be resumed on. The fingerprints are those that release 0.1.0 recorded."""
 
 import shutil
+from types import MappingProxyType
 
 import pytest
 from PIL import Image
 
-from tests.data.samples import grey_tiff, icc_profile, save
-from toan.data import READER, check_same_images, load_images, open_dataset
+from tests.data.samples import grey_tiff, icc_profile, noise, save
+from toan.data import (
+    READER,
+    as_first_named,
+    check_same_images,
+    load_images,
+    open_dataset,
+    resolve_split,
+)
 from toan.errors import InputError
 
 CLEAN = "4add673704c510963557b6616b9c62557c1bfe6bdfbb311be825449c8a557349"
@@ -87,3 +95,16 @@ def test_an_old_run_goes_on_with_the_right_pixels_and_says_so(tmp_path, change):
         resume(tmp_path, fingerprint, reader=1)
     with pytest.raises(InputError, match="not the ones that the run began with"):
         resume(tmp_path, fingerprint, READER)
+
+
+def test_an_old_run_finds_classes_that_had_only_numbers_then():
+    class Named(list):
+        class_to_idx = MappingProxyType({"wren": 0, "crow": 1})
+
+    rows = [(noise(seed), seed % 2) for seed in range(4)]
+    catalog, numbers = open_dataset(Named(rows)), ["0", "1"]
+    then = load_images(open_dataset(rows), numbers, 2)
+    now = load_images(as_first_named(catalog, numbers, reader=1), numbers, 2)
+    assert now.fingerprint == then.fingerprint
+    assert as_first_named(catalog, numbers, READER).classes == ("crow", "wren")
+    assert resolve_split(catalog, {"train": [1], "test": [0]}).test == ("wren",)

@@ -11,7 +11,7 @@ from toan.data.images import READER, Source, as_float, read_image
 from toan.data.labelled import Data, labelled_images, open_dataset
 from toan.data.listings import PARTS
 from toan.data.names import canonical, name_some
-from toan.data.resuming import check_same_images
+from toan.data.resuming import as_first_named, check_same_images
 from toan.data.sources import DatasetImages, Sources, each_image, is_dataset
 from toan.data.splits import SPLIT_SEED, SPLITS, Split, SplitChoice, resolve_split
 from toan.data.synthetic import write_synthetic
@@ -36,6 +36,7 @@ __all__ = [
     "Sources",
     "Split",
     "SplitChoice",
+    "as_first_named",
     "as_float",
     "canonical",
     "check_same_images",

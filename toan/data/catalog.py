@@ -16,7 +16,7 @@ class Catalog:
     root: Path  # unless `is_folder`, only a name for messages
     files: Mapping[str, tuple[Any, ...]] = field(repr=False)  # each an Entry; a Photo in a folder
     cropped: bool = False
-    # Official class id -> class name, since published split files use either.
+    # A class's official id, or its number in a Dataset -> its name. Split files use either.
     ids: Mapping[str, str] = field(default_factory=dict, repr=False)
     # The folder of split files, or of train, val and test folders, that came with the images.
     own_split: Path | None = None

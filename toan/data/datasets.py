@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from toan.data.class_names import name_labels
 from toan.data.entries import Entry, Item, LabelledImage, Photo, image_of, label_of, pixel_digest
 from toan.data.generators import next_numbers, seeded
 from toan.data.images import Source, read_image
@@ -23,7 +22,7 @@ SHARED_SEED = 0
 
 
 def list_dataset(dataset: Any) -> list[LabelledImage]:
-    """Read every item for its label, in order. No pixels are kept."""
+    """Read every item for its label, as the Dataset gives it. No pixels are kept."""
     items = [Item(dataset, position) for position in range(len(dataset))]
     with progress_bar("labelling", len(items), "image", leave=False, delay=1) as progress:
         listed = []
@@ -50,7 +49,7 @@ def list_dataset(dataset: Any) -> list[LabelledImage]:
         entries = items  # a fresh draw could be of another class, so each item keeps its first
     else:
         entries = _mark_generated([each.entry for each in listed], labels)
-    return list(map(LabelledImage, entries, name_labels(dataset, labels)))
+    return list(map(LabelledImage, entries, labels))
 
 
 class _Listed(NamedTuple):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from toan.data.catalog import Catalog
+from toan.data.class_names import name_labels
 from toan.data.datasets import list_dataset
 from toan.data.entries import Entry, InMemory, Item, LabelledImage, Photo, label_of, plain_label
 from toan.data.folders import visible
@@ -47,8 +48,7 @@ def labelled_images(
         groups = {label: _class_entries(label, group, name) for label, group in data.items()}
         images = _of_groups(groups, name)
     else:
-        _check_has_rows(data, name)
-        images = list_dataset(data)
+        images, _ = _of_rows(data, name)
     if not images:
         raise InputError(f"{name} has no images")
     return images
@@ -64,7 +64,11 @@ def open_dataset(path: Data, crop: bool = False, split: object = None) -> Catalo
         return open_folder(user_path(path), crop, split)
     refuse_crop(crop, "a torch Dataset")
     kind = type(path).__name__
-    images = labelled_images(path, name=f"the {kind}")
+    ids: dict[str, str] = {}
+    if isinstance(path, Mapping):
+        images = labelled_images(path, name=f"the {kind}")
+    else:
+        images, ids = _of_rows(path, f"the {kind}")
     names = [_class_name(image) for image in images]
     numbers = {
         n for n, image in zip(names, images, strict=True) if not isinstance(image.label, str)
@@ -76,7 +80,28 @@ def open_dataset(path: Data, crop: bool = False, split: object = None) -> Catalo
             "use one type if they are the same classes, and other labels if they are not"
         )
     files = ByName((name, [image.image]) for name, image in zip(names, images, strict=True))
-    return Catalog(kind, Path(f"the {kind}"), files, is_folder=False, numbered=not words)
+    return Catalog(kind, Path(f"the {kind}"), files, ids=ids, is_folder=False, numbered=not words)
+
+
+def _of_rows(data: Any, name: str) -> tuple[list[LabelledImage], dict[str, str]]:
+    """A Dataset's images under their classes' names, and the name of each number if it has one."""
+    _check_has_rows(data, name)
+    rows = list_dataset(data)
+    if not rows:
+        raise InputError(f"{name} has no images")
+    names = name_labels(data, [row.label for row in rows])
+    images = [LabelledImage(row.image, label) for row, label in zip(rows, names, strict=True)]
+    pairs = {
+        (str(int(row.label)), canonical(label))
+        for row, label in zip(rows, names, strict=True)
+        if isinstance(label, str) and not isinstance(row.label, str)
+    }
+    ids = dict(pairs)
+    # The parts of a ConcatDataset may number a class differently, and a name may be a number too.
+    is_one_to_one = len(pairs) == len(set(ids.values()))
+    if not is_one_to_one or any(label.isdecimal() for label in ids.values()):
+        return images, {}
+    return images, ids
 
 
 def _class_name(image: LabelledImage) -> str:

@@ -3,7 +3,8 @@
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -38,6 +39,19 @@ def check_same_images(
         f"differently: {reason}. It goes on with the images as they are read now",
         stacklevel=2,
     )
+
+
+def as_first_named(catalog: Catalog, classes: Collection[str], reader: int) -> Catalog:
+    """The catalog under the names that a run recorded for its `classes`.
+
+    Reader 1 left classes numbered where their names lay in `class_to_idx`, or behind a
+    ConcatDataset. Without this, such a run's own data would pass for another data set.
+    """
+    is_numbered_run = reader == 1 and all(name.isdecimal() for name in classes)
+    if not is_numbered_run or catalog.is_folder or len(catalog.ids) < len(catalog.classes):
+        return catalog
+    files = {number: catalog.files[name] for number, name in catalog.ids.items()}
+    return replace(catalog, files=files, ids={}, numbered=True)
 
 
 def _changes(catalog: Catalog, images: ImageSet) -> Iterator[str]:
