@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from toan.models import MODELS, blocks, create_model, encoders
+from toan.models import MODELS, blocks, create_model, encoders, set_backend
 
 from . import plain
 from .episodes import episode, error, gradients, small
@@ -177,3 +177,19 @@ def test_vmap_gives_each_episodes_gradient(name):
         assert error(losses[index], expected) < 1e-5
         flat = torch.cat([grad[index].flatten() for grad in grads.values()])
         assert error(flat, gradients(model, expected)) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["toan", "dn4", "bitomm", "bifrn", "lrpabn"])
+def test_second_derivatives(name):
+    model = small(name, image_size=22)
+    support, query, _ = episode(model, 2, 1, 2)
+
+    def curvature(model):
+        images = query.to(model.dtype).requires_grad_()
+        logits = model(support, None, images)
+        (slope,) = torch.autograd.grad(logits[:, 0].sum(), images, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), model.encoder.backbone[3].conv.weight)[0]
+
+    exact = copy.deepcopy(model).double()
+    set_backend(exact, "reference")
+    assert error(curvature(model), curvature(exact)) < 1e-2

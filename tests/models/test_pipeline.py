@@ -233,8 +233,10 @@ def test_distances_come_from_the_fused_op(name, monkeypatch):
 
 def test_dn4_writes_no_cosines_and_equals_its_parts():
     fused, parts = small("dn4", backend="cpu"), small("dn4", backend="reference")
-    loss, logits = fused.loss_and_logits(*uneven(fused))
-    expected_loss, expected = parts.loss_and_logits(*uneven(parts))
+    support, labels, query, query_labels = uneven(fused)
+    wrong = support, labels, query, (query_labels + 1) % 3  # so that the loss doesn't round to 0
+    loss, logits = fused.loss_and_logits(*wrong)
+    expected_loss, expected = parts.loss_and_logits(*wrong)
     assert error(logits, expected) < 1e-6
     assert error(gradients(fused, loss), gradients(parts, expected_loss)) < 1e-2
 

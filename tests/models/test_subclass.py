@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -165,3 +167,16 @@ def test_a_hook_on_the_model_acts_in_the_loss(name):
     assert torch.equal(hooked, -logits)
     change = model.criterion(hooked, query_labels) - model.criterion(logits, query_labels)
     assert error(hooked_loss, loss + change) < 1e-5
+
+
+def test_the_examples_of_the_docs_run():
+    """All but those that need a download or a file."""
+    text = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    names = {}
+    for example in examples:
+        if "timm:" not in example and "torch.load" not in example:
+            exec(example, names)
+    assert names["mine"].config["temperature"] == 0.2
+    assert names["logits"].shape == (4, 3)
+    assert names["relations"][0].shape == names["relation"].shape

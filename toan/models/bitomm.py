@@ -110,4 +110,7 @@ class BiTOMM(FewShotModel):
 
     def pair_size(self, query: Tensor) -> int:
         channels, positions = query.shape[-3], query.shape[-2:].numel()
-        return positions * max(channels, 0 if has_kernels(self.backend, query) else positions)
+        if has_kernels(self.backend, query):
+            return positions * channels
+        # Other back ends write attention matrices: up to two heads' for each of the two images.
+        return positions * max(channels, 4 * positions)

@@ -49,4 +49,6 @@ class CrossTransformers(FewShotModel):
 
     def pair_size(self, query: Tensor) -> int:
         positions = query.shape[-2:].numel()
-        return positions * max(self.width, 0 if has_kernels(self.backend, query) else positions)
+        if has_kernels(self.backend, query):
+            return positions * self.width
+        return positions * max(self.width, positions)  # the attention matrix is written

@@ -8,9 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toan_kernels import tomm
+from toan_kernels.backends import Backend
+
 
 class SelfAttention(nn.Module):
     """`nn.MultiheadAttention` of tokens with themselves. It calls `out_proj`."""
+
+    backend: Backend = "auto"
 
     def __init__(self, channels: int, heads: int, *, bias: bool = True) -> None:
         super().__init__()
@@ -23,10 +28,13 @@ class SelfAttention(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         projected = F.linear(tokens, self.in_proj_weight, self.in_proj_bias)
-        # Each is [N, heads, hw, c / heads].
-        query, key, value = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(query, key, value)
-        return self.out_proj(attended.transpose(1, 2).flatten(2))
+        # Each is [N * heads, 1, hw, c / heads]. To `tomm`, an image's head is an episode of one
+        # query, and of one class with one shot. Unlike PyTorch's kernel, it has second derivatives.
+        by_head = projected.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = by_head.flatten(1, 2)[:, :, None]
+        attended = tomm(query, key[:, None], value[:, None], layout="tokens", backend=self.backend)
+        heads = attended[:, 0, 0].unflatten(0, (-1, self.heads))  # [N, heads, hw, c / heads]
+        return self.out_proj(heads.transpose(1, 2).flatten(2))
 
 
 class PreNormLayer(nn.Module):
