@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -70,6 +70,12 @@ def stand_in(arch: int, tf32: bool, sms: int = H100_SMS) -> Iterator[None]:
         yield
 
 
+def in_one_pass(precision: str) -> AbstractContextManager[None]:
+    """The one-pass kernel runs even where the table has it unused, as tuning may turn it on."""
+    configs = dict(launch.configs_for(torch.device("meta"), precision))
+    return launch.using(configs | {"tomm_gpbp_fwd": replace(configs["tomm_gpbp_fwd"], used=True)})
+
+
 def compiling_for(arch: int) -> AbstractContextManager[Any]:
     """Triton gets a driver that can do no more than name its target."""
     driver = SimpleNamespace(
@@ -95,7 +101,7 @@ def launches(op: str, sizes: Sizes, dtype: torch.dtype) -> list[Launch]:
 
 def kernel_figures(kernel: str, arch: int, precision: str, sizes: Sizes) -> list[Figures]:
     """For each form in which its op launches the kernel at these sizes: there may be none."""
-    with stand_in(arch, precision == "tf32"), compiling_for(arch):
+    with stand_in(arch, precision == "tf32"), compiling_for(arch), in_one_pass(precision):
         found = launches(KERNELS[kernel].op, sizes, DTYPES[precision])
         forms = {x.compiled(): x.programs for x in found if x.kernel == kernel}
     return [figures_of(*form) for form in forms.items()]

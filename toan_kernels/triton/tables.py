@@ -31,6 +31,7 @@ class Config:
     relations: int = 0  # channels of Z in a tile
     per_sm: int = 1  # programs to launch for each SM, where programs share out the rows
     products: str = "ieee"  # tl.dot's input_precision in full float32
+    used: bool = True  # of the one-pass kernel: false where its two ops in turn are faster
 
     def with_warps(self, warps: int) -> "Config":
         """Programs of another size, in such a number that an SM has as many warps as before."""

@@ -79,8 +79,8 @@ def one_pass_config(call: Call) -> Config | None:
     whose logits one pass would make again for each block of value channels."""
     query = call.x.query
     # The conv takes most of the time and the registers, so its precision picks the entry.
-    config = configs_for(query.device, conv_precision(query.dtype)).get("tomm_gpbp_fwd")
-    return config if config is not None and call.c <= config.width else None
+    config = configs_for(query.device, conv_precision(query.dtype))["tomm_gpbp_fwd"]
+    return config if config.used and call.c <= config.width else None
 
 
 def tomm_gpbp_forward(x: AlignedRelation) -> Tensor:

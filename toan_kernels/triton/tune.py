@@ -64,8 +64,10 @@ def neighbours(entry: str, config: Config, precision: str) -> list[Config]:
     found += [replace(config, stages=config.stages + step) for step in (-1, 1)]
     if KERNELS[entry.removesuffix("_wide")].shares_rows:
         found += [replace(config, per_sm=config.per_sm + step) for step in (-1, 1)]
-    if precision == "float32":
+    if precision == "float32" or (precision, entry) == ("tf32", "tomm_gpbp_fwd"):
         found += [replace(config, products=products) for products in FLOAT32_PRODUCTS]
+    if entry == "tomm_gpbp_fwd":
+        found = [replace(c, used=True) for c in found] + [replace(config, used=not config.used)]
     possible = [c for c in found if c.warps in (4, 8) and 1 <= c.stages <= 4 and c.per_sm >= 1]
     return [c for c in dict.fromkeys(possible) if c != config]
 
