@@ -108,7 +108,10 @@ def fits(run: Run) -> bool:
     try:
         with in_force(run):
             on_triton(*arguments(run))
-    except (CompilationError, OutOfResources):
+    except OutOfResources:
+        return False
+    except (CompilationError, RuntimeError) as error:  # the second is a pass of the compiler
+        print(f"  left out, as {run.op} at {run.sizes} raised {error!r:.200}", flush=True)
         return False
     return True
 
