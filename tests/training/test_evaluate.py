@@ -5,6 +5,7 @@ import json
 import shutil
 import statistics
 import warnings
+from typing import ClassVar
 from unittest.mock import ANY
 
 import pytest
@@ -385,3 +386,18 @@ def test_a_class_of_ones_own_is_run_only_when_it_is_named(toan, evaluate, data, 
 
     source.write_text(source.read_text().replace("mean(", "sum("))
     evaluate("--model", f"{source}:Mine", run=run).fails("computes something else")
+
+
+def test_training_classes_that_are_spelt_differently_are_never_a_default():
+    names = ["laysan albatross", "Sooty-Albatross", "Dodo"]
+    with pytest.raises(InputError, match="2 of these 3 classes are training classes of toan-cub"):
+        api.evaluate("toan-cub", noise(3, name=names.__getitem__), **SMALL)
+
+
+@pytest.mark.parametrize("numbered", ["fingerprints alone"], indirect=True)
+def test_a_run_that_knew_its_classes_as_numbers_keeps_its_split(numbered):
+    class Named(list):
+        class_to_idx: ClassVar = {f"bird {c}": c for c in range(6)}
+
+    del runs.origin(numbered).config["data"]["reader"]
+    assert api.evaluate(numbered, Named(noise(6)), **SMALL).part == "test"

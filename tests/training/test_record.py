@@ -11,9 +11,10 @@ import pytest
 import torch
 from torch import nn
 
-from toan import record, runs
+from toan import runs
 from toan.errors import InputError
 from toan.models import MODELS, as_few_shot, create_model
+from toan.runs import record
 from toan.runtime.packing import packed_state
 
 FILE = Path("file")

@@ -135,6 +135,8 @@ def edit(change):
         (lambda run: os.truncate(run / "weights.safetensors", 99_999), "safetensors is damaged"),
         (lambda run: torch.save({}, run / "weights.safetensors"), "safetensors is damaged"),
         (edit(lambda c: c.update(format=3, model=None)), "has format 3.*upgrade toan"),
+        (edit(lambda c: c["data"].update(marks={"train": 3})), "data.marks doesn't list"),
+        (edit(lambda c: c["training"].update(resize="92")), "resize is not a positive"),
         (edit(lambda c: c.pop("split")), "split is missing"),
         (edit(lambda c: c["split"].update(test=3)), "split.test is missing or not a list"),
         (edit(lambda c: c["model"].update(later=1)), "config.json.*no option 'later'"),

@@ -1,5 +1,6 @@
 """Which classes a model is tested on, and which of them it has seen before."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from toan.data import (
     Data,
     Split,
     SplitChoice,
+    as_first_named,
     canonical,
     load_images,
     name_some,
@@ -46,6 +48,9 @@ def choose_classes(
     """
     listed = split or (runs.recorded_split(origin.config).folder if origin else None)
     catalog = open_dataset(data, bool(crop), listed)
+    if origin:
+        reader = origin.config["data"].get("reader", 1)
+        catalog = as_first_named(catalog, list(_run_classes(origin)), reader)
     own = origin is not None and _is_own(catalog, origin)
     if origin and own and crop is None and origin.config["data"]["cropped"]:
         try:
@@ -154,6 +159,8 @@ def _check_seen(
                     stacklevel=4,
                 )
             trained_on, chosen_on, unless = set(), set(), ""
+        trained_on |= _namesakes(classes, origin.seen["train"])
+        chosen_on |= _namesakes(classes, origin.seen["val"])
         trained_on |= _recognise(catalog, classes, origin, "train").keys()
         chosen_on |= _recognise(catalog, classes, origin, "val").keys()
 
@@ -173,6 +180,16 @@ def _check_seen(
             stacklevel=4,
         )
     return sorted(trained_on)
+
+
+def _namesakes(classes: Sequence[str], seen: Sequence[str]) -> set[str]:
+    """Copies of a data set spell a class differently: 002.Laysan_Albatross, laysan albatross."""
+
+    def words(name: str) -> str:
+        return re.sub(r"[\W_]+", "", re.sub(r"^\d+(\.|$)", "", name.casefold()))
+
+    known = set(map(words, seen)) - {""}
+    return {name for name in classes if words(name) in known}
 
 
 def _recognise(

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from toan import runs
 from toan.data import EpisodeSampler
 from toan.models import Model
+from toan.runs.weights import fit, uncompiled
 from toan.runtime import graphs
 from toan.runtime.packing import packed_state
 from toan.training.batches import Batches
@@ -23,7 +24,6 @@ from toan.training.processes import Processes
 from toan.training.recipes import RECIPES, Stage
 from toan.training.settings import Functions, Settings
 from toan.training.writer import section
-from toan.weights import fit, uncompiled
 
 WARMUP_STEPS = 3
 # DistributedDataParallel times its first ten steps on the host, which a graph can't hold.

@@ -22,8 +22,9 @@ from torch.nn.parameter import is_lazy
 from toan.errors import InputError
 from toan.models import Foreign, Model, create_model
 from toan.models.create import set_backend
+from toan.models.encoders import CUSTOM
 from toan.models.modes import evaluating
-from toan.weights import fit
+from toan.runs.weights import fit
 
 # Ways, shots, and queries a class. Two shots show how a model combines them. A hub's backbone is
 # large and its digest is checked too, so it gets the smallest episode that there is.
@@ -118,8 +119,10 @@ def check_size(config: Mapping[str, Any], weights: Weights | None, path: Path) -
         raise InputError(
             f"{path} declares an image_size of {size}, and the limit is {LARGEST_IMAGE_SIZE}"
         )
+    if weights is None or CUSTOM in (config.get("name"), config.get("backbone")):
+        return
     # PyTorch takes a second or more to set up the meta device, which usual models needn't pay.
-    if weights is None or not any(type(v) is int and v > SMALL_ARGUMENT for v in config.values()):
+    if not any(type(v) is int and v > SMALL_ARGUMENT for v in config.values()):
         return
     try:
         with torch.device("meta"):

@@ -1,0 +1,49 @@
+"""Stored models: the run folder, loading it, and the record that says what a model is."""
+
+from toan.runs.folder import (
+    CONFIG,
+    FORMAT,
+    METRICS,
+    PACKAGED,
+    SEEN_PARTS,
+    WEIGHTS,
+    locate,
+    read_config,
+    read_tensors,
+    read_weights,
+    recorded_split,
+    restore,
+    split_seed,
+    write_json,
+    write_tensors,
+    write_weights,
+)
+from toan.runs.loading import build, check_model, load, load_weights, unwrap
+from toan.runs.origins import Origin, origin, remember
+
+__all__ = [
+    "CONFIG",
+    "FORMAT",
+    "METRICS",
+    "PACKAGED",
+    "SEEN_PARTS",
+    "WEIGHTS",
+    "Origin",
+    "build",
+    "check_model",
+    "load",
+    "load_weights",
+    "locate",
+    "origin",
+    "read_config",
+    "read_tensors",
+    "read_weights",
+    "recorded_split",
+    "remember",
+    "restore",
+    "split_seed",
+    "unwrap",
+    "write_json",
+    "write_tensors",
+    "write_weights",
+]
