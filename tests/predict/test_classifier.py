@@ -1,16 +1,19 @@
 import itertools
+import shutil
+import threading
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from tests.predict.conftest import Nearest
 from tests.training.helpers import SIZE
 from toan import Classifier, InputError, create_model, load
 from toan.data import as_float, read_image
 from toan.models import MODELS
+from toan.prediction import photos
 
 LABELS = list("abbccc")
 
@@ -80,6 +83,8 @@ FORMS = {
     "PIL images": lambda paths: [pil(path) for path in paths],
     "uint8 tensors": lambda paths: [uint8(path) for path in paths],
     "a float64 batch": lambda paths: torch.stack([uint8(path) for path in paths]).double() / 255,
+    "NumPy images": lambda paths: [np.array(pil(path)) for path in paths],
+    "a NumPy batch": lambda paths: np.stack([np.array(pil(path)) for path in paths]),
     "a batch with gradients": lambda paths: floats(paths).requires_grad_(),
     "a mixture": lambda paths: [pil(paths[0]), uint8(paths[1]), *paths[2:]],
 }
@@ -140,6 +145,111 @@ def test_datasets_as_support_and_queries(trained, shots, queries, expected):
     labelled = TensorDataset(floats(queries), torch.zeros(len(queries)))
     assert_same(classifier.scores(labelled), expected)
     assert_same(classifier.scores([Subset(labelled, [1]), queries[2]]), expected[1:3])
+
+
+def test_names_come_from_class_to_idx_through_any_wrapper(trained, shots, queries, expected):
+    support = TensorDataset(floats(shots), torch.tensor([7, 1, 1, 4, 4, 4]))
+    support.classes, support.class_to_idx = ["a", "b", "c"], {"a": 7, "b": 1, "c": 4}
+    wrapped = ConcatDataset([Subset(support, range(2)), Subset(support, range(2, 6))])
+    classifier = Classifier(trained, wrapped)
+    assert classifier.classes == ("a", "b", "c")
+    assert_same(classifier.scores(queries), expected)
+
+
+def test_dict_rows_as_support_and_queries(trained, shots, queries, expected):
+    class Rows(list, torch.utils.data.Dataset):
+        pass
+
+    rows = [{"image": pil(path), "label": label} for path, label in zip(shots, LABELS, strict=True)]
+    unlabelled = Rows({"image": pil(path)} for path in queries)
+    assert_same(Classifier(trained, rows).scores(unlabelled), expected)
+
+
+def test_a_recycle_bin_is_no_class(trained, support, queries, tmp_path):
+    drive = shutil.copytree(support, tmp_path / "drive")
+    for name in ("#recycle/a", "$RECYCLE.BIN/S-1-5"):
+        shutil.copytree(queries[0].parent, drive / name)
+    classifier = Classifier(trained, drive)
+    assert classifier.classes == ("a", "b", "c")
+    assert len(classifier.predict(drive)) == 6
+
+
+def test_a_no_break_space_makes_no_second_class(trained, shots):
+    classifier = Classifier(trained, shots[:3], ["blue tit", "blue\u00a0tit", "wren"])
+    assert classifier.classes == ("blue tit", "wren")
+
+
+def test_a_copy_counts_once_however_it_arrives(trained, shots, queries, expected, tmp_path):
+    copy = shutil.copy(shots[1], tmp_path / "copy.png")
+    with pytest.warns(UserWarning, match="count once.*copy.png"):
+        classifier = Classifier(trained, [*shots, copy, pil(shots[3])], [*LABELS, "b", "c"])
+    assert_same(classifier.scores(queries), expected)
+    classifier.save(tmp_path / "mine.toan")
+    loaded = Classifier.load(tmp_path / "mine.toan")
+    with pytest.warns(UserWarning, match="count once"):
+        loaded.add([uint8(shots[0]), floats(shots[2:3])[0]], "ab")
+    assert_same(loaded.scores(queries), expected)
+    assert [tested for *_, tested in loaded.check().classes] == [0, 2, 3]
+
+
+def test_an_image_under_two_labels_is_named_and_left_out(trained, shots, queries, expected):
+    with pytest.warns(UserWarning, match=rf"two labels.*{queries[0].name} \('a'\).*\('c'\)"):
+        classifier = Classifier(trained, [*shots, queries[0], queries[0]], [*LABELS, "a", "c"])
+    assert_same(classifier.scores(queries), expected)
+    with pytest.raises(InputError, match="every image of 'a' also has another label"):
+        classifier.add({"b": shots[0]})
+
+
+def test_numbering_compares_each_label_with_few_others():
+    class Counted(int):
+        comparisons = 0
+        __hash__ = int.__hash__
+
+        def __eq__(self, other):
+            Counted.comparisons += 1
+            return int(self) == int(other)
+
+    numbers, _ = photos.numbered("labels", [[Counted(i // 2)] for i in range(2000)])
+    assert numbers == [i // 2 for i in range(2000)]
+    assert Counted.comparisons < 4000
+    assert photos.numbered("labels", [{1}, {2}, {1}, [1], (1,)])[0] == [0, 1, 0, 2, 3]
+
+
+def test_a_hook_on_the_model_is_not_skipped(trained, support, queries, expected):
+    model = load(trained)
+    model.register_forward_hook(lambda module, inputs, logits: -logits)
+    assert_same(Classifier(model, support).scores(queries), 1 - expected)
+
+
+def test_an_error_of_the_users_dataset_comes_through(trained):
+    class Flaky(TensorDataset):
+        def __getitem__(self, index):
+            raise FileNotFoundError(2, "No such file", "attributes.npy")
+
+    with pytest.raises(FileNotFoundError, match=r"attributes\.npy"):
+        Classifier(trained, Flaky(torch.zeros(2)), "ab")
+
+
+def test_files_are_decoded_ahead_but_a_generator_is_not_run_ahead(classifier, queries, monkeypatch):
+    read, last_was_read = photos.read, threading.Event()
+
+    def watched(image, size):
+        if image == queries[-1]:
+            last_was_read.set()
+        return read(image, size)
+
+    monkeypatch.setattr(photos, "read", watched)
+    stream = classifier.stream(queries)
+    next(stream)
+    assert last_was_read.wait(10)  # it is in the second batch
+    generator = iter(queries)
+    next(classifier.stream(generator))
+    assert next(generator) == queries[8]
+
+
+def test_a_generator_may_reuse_its_buffer(classifier, queries, expected):
+    buffer = uint8(queries[0])
+    assert_same(classifier.scores(buffer.copy_(uint8(path)) for path in queries), expected)
 
 
 def test_a_module_of_ones_own(support, shots, queries):
@@ -218,10 +328,9 @@ def test_a_stream_may_be_endless_and_have_gaps(classifier, queries, tmp_path):
         (torch.full((3, 8, 8), -2.0), r"\[0, 1\].*-2"),
         (torch.full((3, 8, 8), 255.0), r"\[0, 1\].*255"),
         (torch.full((3, 8, 8), torch.nan), "nan"),
-        (torch.zeros(8, 8, 3), r"\[3, H, W\].*\[8, 8, 3\]"),
+        (torch.zeros(8, 8, 5), r"\[3, H, W\].*\[8, 8, 5\]"),
         (torch.zeros(3, 0, 8), r"\[3, 0, 8\]"),
         (torch.zeros(3, 8, 8, dtype=torch.int64), "int64"),
-        (np.zeros((8, 8, 3), np.uint8), "fromarray"),
         (b"\x89PNG", "bytes"),
         (None, "NoneType"),
     ],
@@ -234,7 +343,10 @@ def test_a_bad_image_is_explained(classifier, image, message):
 def test_bad_arguments_are_explained(trained, classifier, shots):
     cases = {
         "6 images, but 2 labels": lambda: Classifier(trained, shots, [0, 1]),
-        "needs labels": lambda: Classifier(trained, shots),
+        r"image 0 of the support set.*\[0, 1\]": lambda: Classifier(
+            trained, 4 * floats(shots) - 2, LABELS
+        ),
+        "labels beside the images": lambda: Classifier(trained, shots),
         "has no images": lambda: Classifier(trained, [], []),
         "label 1 .* is nan": lambda: Classifier(trained, shots[:2], [1.0, np.nan]),
         "model must be .* int": lambda: Classifier(7, shots, LABELS),

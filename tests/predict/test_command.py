@@ -1,5 +1,6 @@
 """`toan predict`."""
 
+import contextlib
 import csv
 import io
 import json
@@ -7,6 +8,7 @@ import os
 import shutil
 import struct
 import sys
+import threading
 import zlib
 
 import numpy as np
@@ -16,6 +18,7 @@ from PIL import Image
 from tests.data.samples import noise, save
 from tests.data.test_images import COLOUR, GREY, LOSSLESS, gradient, orientation
 from toan import Classifier
+from toan.cli import main
 from toan.data import images
 
 NAMES = ["007", "=SUM(A1)", "+1", "@me", "[red]", "$x$", "鳥 (冬)", 'a, "b"', "x\x1b[2J\ny"]
@@ -253,15 +256,75 @@ def test_check_names_a_misfiled_example(toan, backbones, colours, tmp_path):
     counts = {"blue": (5, 6), "green": (5, 5), "lone": (0, 0), "red": (4, 4)}
     assert toan(*command, "--json").json() == {
         "accuracy": pytest.approx(14 / 15, abs=1e-6),
+        "near_copies": Classifier("dinov2", examples, image_size=16).check().near_copies,
+        "votes": False,
         "classes": [{"label": k, "right": n, "tested": of} for k, (n, of) in counts.items()],
         "confused": [{"labels": ["blue", "red"], "mistakes": 1}],
         "mistakes": [{"path": str(misfiled), "label": "blue", "taken_for": "red"}],
     }
     lines = [" ".join(line.split()) for line in toan(*command).ok().out.splitlines()]
     assert "14 of 15" in lines[0]
-    assert lines[3] == "blue 5 of 6"
+    assert lines[lines.index("class right") + 1] == "blue 5 of 6"
     assert {"lone only one example", "blue red 1", f"{misfiled} blue red"} <= set(lines)
     assert "only one" in toan("predict", colours / "queries", *command[2:]).ok().out
+
+
+def test_check_says_that_a_burst_was_left_out_together(toan, backbones, colours, tmp_path):
+    for name in ("red", "blue"):
+        with Image.open(colours / "examples" / name / "0.png") as image:
+            for shot in range(3):
+                save(image.point(lambda x, shot=shot: x + shot), tmp_path / name / f"{shot}.png")
+    command = ["predict", tmp_path, "--check", "--image-size", 16]
+    assert "near copies" in toan(*command).ok().out
+    result = toan(*command, "--json").json()
+    assert (result["accuracy"], result["near_copies"]) == (None, 4)
+
+
+def test_without_probabilities_their_cells_are_empty(predict, named, queries):
+    result = predict(queries[0], support=named).ok()
+    assert result.out.splitlines()[1].endswith("  -")
+    assert "no probabilities" in result.err
+    (row,) = predict(queries[0], "--json", support=named).json()
+    assert (row["probability"], row["known"], row["top"][0]["probability"]) == (None, None, None)
+    (row,) = csv.DictReader(io.StringIO(predict(queries[0], "--csv", support=named).ok().out))
+    assert (row["probability"], row["known"]) == ("", "")
+    predict(queries[0], "--unknown", support=named).fails("second photo")
+
+
+def at_once(monkeypatch, *commands):
+    """The exit statuses of commands that each wait a while for the others before they save."""
+    meeting, add_examples, statuses = threading.Barrier(len(commands)), Classifier.add, {}
+
+    def add(self, folder):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            meeting.wait(timeout=1)
+        add_examples(self, folder)
+
+    def run(number):
+        statuses[number] = main(["predict", *map(str, commands[number]), "--device=cpu"])
+
+    monkeypatch.setattr(Classifier, "add", add)
+    threads = [threading.Thread(target=run, args=(n,)) for n in range(len(commands))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [statuses[number] for number in range(len(commands))]
+
+
+def test_a_command_that_succeeds_has_its_change_in_the_file(
+    trained, support, tmp_path, monkeypatch
+):
+    for seed, name in enumerate("wxyz"):
+        save(noise(seed), tmp_path / name / name / "0.png")
+    file = tmp_path / "mine.toan"
+    creating = [[trained, support, "--add", tmp_path / name, "--save", file] for name in "wx"]
+    statuses = at_once(monkeypatch, *creating)
+    assert sorted(statuses) == [0, 2]
+    monkeypatch.undo()
+    changing = [[file, "--add", tmp_path / name, "--save", file] for name in "yz"]
+    assert at_once(monkeypatch, *changing) == [0, 0]
+    assert set(Classifier.load(file).classes) == {*"abcyz", "wx"[statuses.index(0)]}
 
 
 def test_a_classifier_is_saved_changed_and_used(toan, predict, own_support, queries, tmp_path):

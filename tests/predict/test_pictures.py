@@ -18,6 +18,7 @@ from tests.predict.test_classifier import floats
 from tests.training.helpers import SIZE, write_classes
 from toan import Classifier, InputError
 from toan.pictures import sheet, tsne
+from toan.prediction.encoded import Encoded
 
 NAMES = ["$x$", r"$\oops{$", "[red]", "_hidden", "007"]
 
@@ -52,7 +53,7 @@ def test_attention_is_that_of_the_position_under_the_point(trained, queries):
 
 
 def test_the_sheet_shows_the_predictions_and_names_stay_text(trained, queries):
-    classifier = Classifier(trained, queries[:5], NAMES)
+    classifier = Classifier(trained, [*queries[:5], *queries[7:]], NAMES * 2)
     figure = library.plot_predictions(classifier, queries[5:7], top=5)
     assert literal_texts(figure) >= {text.get_text() for text in figure.axes[0].texts}
     predictions = sorted(classifier.predict(queries[5:7], 5), key=lambda p: p.probability)
@@ -72,12 +73,39 @@ def test_the_doubtful_come_first_beside_their_nearest_examples(backbones, colour
     assert [text.get_text().split()[0] for text in first.texts[:2]] == ["other/0.png", "(unknown)"]
     for axes in rest:
         photo, nearest, _ = (image.get_array().mean((0, 1)) for image in axes.images)
-        np.testing.assert_allclose(nearest / 255, photo, atol=0.02)
+        np.testing.assert_allclose(nearest, photo, atol=0.02)
 
     monkeypatch.setattr(sheet, "MAX_IMAGES", 1)
     with pytest.warns(UserWarning, match="1 most doubtful of 3"):
         (only,) = library.plot_predictions(classifier, images).axes
     assert only.texts[0].get_text() == "other/0.png"
+
+
+def test_without_probabilities_the_closest_calls_come_first(trained, queries):
+    classifier = Classifier(trained, queries[:3], "abc")
+    answers = sorted(classifier.predict(queries[3:], 2), key=lambda p: p.top[0][1] - p.top[1][1])
+    figure = library.plot_predictions(classifier, queries[3:])
+    captions = [[text.get_text() for text in axes.texts[:2]] for axes in figure.axes]
+    assert captions == [[f"{p.path.parent.name}/{p.path.name}", p.label] for p in answers]
+
+
+def test_a_loaded_classifiers_sheet_finds_the_originals(trained, support, queries, tmp_path):
+    def examples_shown(**options):
+        (axes,) = library.plot_predictions(loaded, queries[0], top=3, **options).axes
+        missing = sum("not found" in text.get_text() for text in axes.texts)
+        assert len(axes.images) == 4 - missing
+        return 3 - missing
+
+    folder = shutil.copytree(support, tmp_path / "here" / "examples")
+    Classifier(trained, folder).save(tmp_path / "here" / "mine.toan")
+    loaded = Classifier.load(tmp_path / "here" / "mine.toan")
+    assert examples_shown() == 3
+    folder = folder.rename(tmp_path / "moved")
+    assert (examples_shown(), examples_shown(examples=folder)) == (0, 3)
+    shutil.copy(queries[1], next((folder / "a").iterdir()))  # another photo under the same name
+    assert examples_shown(examples=folder) == 2
+    with pytest.raises(InputError, match="must be a folder"):
+        examples_shown(examples=tmp_path / "nowhere")
 
 
 def test_tsne_puts_like_images_together(trained, support):
@@ -97,7 +125,9 @@ def test_tsne_puts_like_images_together(trained, support):
 )
 def test_other_models_have_relation_features(name, width, support, queries):
     model = library.create_model(name, image_size=SIZE).eval()
-    relation = tsne._relation(Classifier(model, support), model.encode(floats(queries[:1])))
+    relation = tsne._relations(
+        Classifier(model, support), Encoded(model.encode(floats(queries[:1])))
+    )
     assert relation.shape == (1, 3 * width)
 
 

@@ -1,35 +1,39 @@
 """The saved classifier. Format 1 is spelt out here, and must open in every release."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.predict.conftest import Nearest
 from tests.predict.test_classifier import LABELS
 from tests.training.helpers import SIZE
-from toan import Classifier, InputError, create_model
-from toan.prediction.examples import thumbnail
+from toan import Classifier, InputError, create_model, load
+from toan.prediction.examples import as_bytes, thumbnail
 
 BACKBONE = "timm:vit_small_patch14_reg4_dinov2.lvd142m"
 COLOURS = torch.tensor([[1.0, 0, 0], [0, 0, 1], [0.9, 0.1, 0]]).view(3, 3, 1, 1)
-JPEGS = [thumbnail(colour.expand(3, 8, 8)) for colour in COLOURS]
+MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+JPEGS = [thumbnail(as_bytes(colour.expand(3, 8, 8))) for colour in COLOURS]
 NOTES = {
     "classifier": 1,
     "model": {"name": "cosine", "backbone": BACKBONE, "image_size": 16, "freeze_backbone": False},
     "pretrained": True,
     "classes": ["red", 7],
-    "paths": ["red/1.png", None, "red/2.png"],
+    "paths": ["/home/ann/red/1.png", None, "C:\\Users\\ann\\2.png"],
 }
 TENSORS = {
-    "features": (4 * COLOURS - 2).expand(3, 3, 4, 4).reshape(3, 48, 1, 1),
+    "features": ((COLOURS - MEAN) / STD).expand(3, 3, 4, 4).reshape(3, 48, 1, 1),
     "labels": torch.tensor([0, 1, 0]),
     "thumbnails": torch.tensor(list(b"".join(JPEGS)), dtype=torch.uint8),
     "thumbnail_ends": torch.tensor([len(jpeg) for jpeg in JPEGS]).cumsum(0),
 }
+RELEASED_SCORES = [0.996289, 0.078412]  # of the class "red", from the release that wrote format 1
 
 
 @pytest.fixture
@@ -44,19 +48,134 @@ def write(file, **changes):
     return file
 
 
-def test_format_1_opens_and_is_what_we_write(backbones, colours, file):
+def contents(file):
+    with safe_open(file, "pt") as saved:
+        return load_file(file), json.loads(saved.metadata()["toan"])
+
+
+def rewrite(file, **changes):
+    tensors, notes = contents(file)
+    save_file(tensors, file, {"toan": json.dumps(notes | changes)})
+
+
+def test_format_1_opens_with_the_answers_of_its_release(backbones, file):
     classifier = Classifier.load(write(file, later_key=1, later_tensor=torch.ones(1)))
     assert backbones == [(BACKBONE.removeprefix("timm:"), 16)]
-    queries = [colours / "queries" / name for name in ("red", "blue")]
+    queries = (
+        torch.tensor([[0.6, 0.2, 0.57], [0.58, 0.2, 0.6]]).view(2, 3, 1, 1).expand(2, 3, 16, 16)
+    )
     assert [p.label for p in classifier.predict(queries)] == ["red", 7]
-    assert classifier._examples.picture(1).getpixel((4, 4)) == pytest.approx((0, 0, 255), abs=3)
+    assert classifier.scores(queries)[:, 0].tolist() == pytest.approx(RELEASED_SCORES, rel=1e-3)
+    blue = classifier._examples.photos[1].pixels(4)[:, 2, 2]
+    assert blue.tolist() == pytest.approx([0, 0, 1], abs=0.02)
 
+
+def test_format_1_saved_again_loses_its_paths_and_pixels(backbones, file):
+    Classifier.load(write(file)).save(file)
+    tensors, notes = contents(file)
+    assert set(tensors) == {"features", "labels", "layouts"}
+    assert torch.equal(tensors["features"], TENSORS["features"])
+    assert (notes["classifier"], notes["names"]) == (2, ["red/1.png", None, "2.png"])
+    assert b"/ann" not in file.read_bytes()
+
+
+def test_a_copy_of_an_example_of_format_1_counts_once(backbones, file):
+    classifier = Classifier.load(write(file))
+    with pytest.warns(UserWarning, match="count once"):
+        classifier.add(COLOURS[:1].expand(1, 3, 16, 16), ["red"])
+    assert len(classifier._examples.photos) == 3
+
+
+def test_a_file_holds_no_pixels_and_nothing_above_the_class_folders(
+    trained, support, queries, file, tmp_path
+):
+    folder = shutil.copytree(support, tmp_path / "private" / "examples")
+    classifier = Classifier(trained, folder)
+    classifier.add({"d": shutil.copy(queries[0], tmp_path / "private" / "odd.png")})
     classifier.save(file)
-    with safe_open(file, "pt") as saved:
-        assert json.loads(saved.metadata()["toan"]) == NOTES | {"classifier": 2}
-        assert set(saved.keys()) == set(TENSORS)
-        for name, tensor in TENSORS.items():
-            torch.testing.assert_close(saved.get_tensor(name), tensor, rtol=0, atol=0)
+    tensors, notes = contents(file)
+    names = [path.relative_to(support).as_posix() for path in sorted(support.glob("*/*"))]
+    assert notes["names"] == [*names, "odd.png"]
+    assert {name for name in tensors if not name.startswith("model.")} == {
+        "features",
+        "labels",
+        "layouts",
+    }
+    for secret in (b"private", b"examples", b"JFIF", tmp_path.name.encode(), b"runs"):
+        assert secret not in file.read_bytes()
+
+    classifier.save(file, thumbnails=True)
+    shutil.rmtree(folder)
+    assert all(p.pixels(8) is not None for p in Classifier.load(file)._examples.photos)
+
+
+def test_a_model_of_whole_images_is_saved_only_if_pixels_are_allowed(support, file):
+    with pytest.raises(InputError, match="thumbnails=True"):
+        Classifier(Nearest(), support, image_size=8).save(file)
+    assert not file.exists()
+
+
+def test_a_backbone_that_has_changed_on_the_hub_is_refused(monkeypatch, support, file):
+    timm = pytest.importorskip("timm")
+
+    def publish(seed):
+        torch.manual_seed(seed)
+        net = nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(48, 48))
+        monkeypatch.setattr(timm, "create_model", lambda *_, **__: net)
+
+    publish(0)
+    Classifier("dinov2", support, image_size=16).save(file)
+    assert Classifier.load(file).classes == ("a", "b", "c")
+    publish(1)
+    with pytest.raises(InputError, match="other weights"):
+        Classifier.load(file)
+    with pytest.raises(InputError, match="other weights"):
+        Classifier.load(write(file))  # format 1 has no digest
+
+
+def test_a_changed_model_does_not_load_as_the_stock_one(trained, support, queries, file):
+    def changed():
+        model = load(trained)
+        model.encoder.register_forward_hook(lambda module, inputs, maps: maps.flip(1))
+        return model
+
+    classifier = Classifier(changed(), support)
+    classifier.save(file)
+    for model in (None, load(trained)):
+        with pytest.raises(InputError, match="computes something else"):
+            Classifier.load(file, model=model)
+    with pytest.raises(InputError, match="class toan"):
+        Classifier.load(file, model=Nearest())
+    loaded = Classifier.load(file, model=changed())
+    torch.testing.assert_close(loaded.scores(queries), classifier.scores(queries))
+
+
+@pytest.mark.parametrize("size", ["bilinear_dim", "image_size"])
+def test_a_declared_size_is_checked_before_it_is_allocated(size, trained, support, file):
+    Classifier(trained, support).save(file)
+    rewrite(file, model=contents(file)[1]["model"] | {size: 2**40})
+    with pytest.raises(InputError, match=r"doesn't fit|limit|can't build"):
+        Classifier.load(file)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"names": ["../a.png"] * 6}, "leads out"),
+        ({"names": ["/a.png"] * 6}, "leads out"),
+        ({"names": [7] * 6}, "damaged"),
+        ({"digests": ["00"] * 6}, "no digest"),
+        ({"digests": []}, "differ in number"),
+        ({"spread": -1}, "spread"),
+        ({"record": None}, "damaged"),
+        ({"pretrained": True}, "no weights"),
+    ],
+)
+def test_a_bad_file_of_format_2_is_explained(changes, message, trained, support, file):
+    Classifier(trained, support).save(file)
+    rewrite(file, **changes)
+    with pytest.raises(InputError, match=message):
+        Classifier.load(file)
 
 
 @pytest.mark.parametrize("pretrained", [False, True])
@@ -64,7 +183,8 @@ def test_a_loaded_classifier_answers_alike(pretrained, backbones, trained, suppo
     classifier = Classifier("dinov2" if pretrained else trained, support, image_size=SIZE)
     classifier.save(file)
     loaded = Classifier.load(file)
-    assert loaded.check() == classifier.check()
+    relative = [(path.relative_to(support), *rest) for path, *rest in classifier.check().mistakes]
+    assert loaded.check() == replace(classifier.check(), mistakes=tuple(relative))
     for got, wanted in zip(*(c.predict(queries[:3], 3) for c in (loaded, classifier)), strict=True):
         assert got.label == wanted.label
         assert dict(got.top) == pytest.approx(dict(wanted.top), abs=1e-6)
@@ -78,7 +198,7 @@ def test_a_loaded_classifier_answers_alike(pretrained, backbones, trained, suppo
 )
 def test_own_code_is_passed_in_and_gets_its_weights(make, support, queries, file):
     classifier = Classifier(make(), support, image_size=8)
-    classifier.save(file)
+    classifier.save(file, thumbnails=True)
     with pytest.raises(InputError, match="model=my_model"):
         Classifier.load(file)
     loaded = Classifier.load(file, model=make())

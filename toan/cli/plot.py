@@ -10,7 +10,7 @@ from toan import pictures, runs
 from toan.cli import flags, predict
 from toan.data import open_dataset
 from toan.errors import InputError
-from toan.files import replacing
+from toan.files import locked, replacing
 from toan.models import Model
 from toan.prediction import photos
 from toan.prediction.loading import is_pretrained, open_model
@@ -62,24 +62,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_number(kind, "--queries", flags.at_least(1), f"the most of a class ({QUERIES})")
     flags.add_number(kind, "--seed", flags.at_least(0), "of the episode (0)")
     kind.set_defaults(ways=WAYS, shots=SHOTS, queries=QUERIES, seed=0)
-    predict.add_image_size(kind)
+    predict.add_backbone_options(kind)
     flags.add_compute(kind, graphs=False)
 
     add(curves).add_argument("run", metavar="RUN", help=flags.RUN_HELP)
-    predict.add_inputs(add(predictions))
+    kind = add(predictions)
+    predict.add_inputs(kind)
+    kind.add_argument(
+        "--examples",
+        metavar="DIR",
+        type=flags.path,
+        help="where a CLASSIFIER's photos are now (beside it, or in this folder)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     form = args.out.suffix[1:].lower()
     if form not in FORMATS:
         raise InputError(f"--out must end in .{', .'.join(FORMATS)}; got {args.out}")
-    if args.out.exists():
-        raise InputError(f"{args.out} already exists; remove it or choose another --out")
+    predict.refuse_existing(args.out, "--out")
     args.unreadable = predict.Unreadable()
     figure = args.draw(args)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(args.out) as file:
-        figure.savefig(file, format=form)
+    with locked(args.out):
+        predict.refuse_existing(args.out, "--out")  # another command may have been faster
+        with replacing(args.out) as file:
+            figure.savefig(file, format=form)
     predict.write([str(args.out)])
     return args.unreadable.status
 
@@ -100,7 +108,7 @@ def tsne(args: argparse.Namespace) -> Figure:
     split = None
     if not is_pretrained(args.run):
         split = runs.recorded_split(runs.read_config(flags.path(args.run)))
-    catalog = open_dataset(args.data, split=split and split.folder)
+    catalog = open_dataset(args.data, split=split.folder if split else None)
     held_out = split.test if split else ()
     classes = [name for name in held_out if name in catalog.files] or catalog.classes
     sizes = args.ways, args.shots, args.queries
@@ -114,13 +122,18 @@ def curves(args: argparse.Namespace) -> Figure:
 
 
 def predictions(args: argparse.Namespace) -> Figure:
-    """The most doubtful images first, each beside its nearest examples."""
+    """The most doubtful images first, beside their nearest examples, with the parts that voted."""
     name, support, images = predict.inputs(args)
     if not images:
         raise InputError("give the images to draw")
     classifier = predict.classifier(args, name, support)
     return pictures.plot_predictions(
-        classifier, images, args.top, unknown=args.unknown, on_error=args.unreadable
+        classifier,
+        images,
+        args.top,
+        unknown=args.unknown,
+        examples=args.examples,
+        on_error=args.unreadable,
     )
 
 

@@ -4,17 +4,20 @@ import argparse
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 
 from tqdm import tqdm
 
 from toan import runs
 from toan.cli import flags
+from toan.data import each_image
 from toan.data.folders import visible
 from toan.errors import InputError
+from toan.files import locked
 from toan.prediction import photos, report
-from toan.prediction.classifier import Classifier
-from toan.prediction.loading import DEFAULT, is_pretrained, is_run, open_model
+from toan.prediction.classifier import TOO_FEW_EXAMPLES, Classifier
+from toan.prediction.loading import DEFAULT, is_pretrained, is_run
 from toan.runtime.console import remark
 
 RUN_HELP = f"{DEFAULT}, timm:NAME for another pretrained backbone, or {flags.RUN_HELP}"
@@ -34,29 +37,37 @@ class Unreadable:
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.usage = USAGE
-    # `inputs` tells which is which. With nargs="?", no option could stand between them.
-    parser.add_argument("run", metavar="MODEL", help=f"{RUN_HELP} ({DEFAULT})").required = False
-    parser.add_argument(
-        "support",
-        metavar="SUPPORT_DIR",
-        help="a folder of class folders. A CLASSIFIER file from --save stands for it and the model",
-    ).required = False
-    parser.add_argument(
-        "images", metavar="IMAGE_OR_DIR", nargs="+", default=[], help="the images to label"
-    ).required = False
+    positionals = [
+        parser.add_argument("run", metavar="MODEL", help=f"{RUN_HELP} ({DEFAULT})"),
+        parser.add_argument(
+            "support",
+            metavar="SUPPORT_DIR",
+            help="a folder of class folders. A CLASSIFIER file from --save replaces it and MODEL",
+        ),
+        parser.add_argument(
+            "images", metavar="IMAGE_OR_DIR", nargs="+", default=[], help="the images to label"
+        ),
+    ]
+    # Any of them may be left out, and `inputs` works out which. With nargs="?" instead, argparse
+    # would allow no option between them.
+    for positional in positionals:
+        positional.required = False
     parser.add_argument(
         "--top", metavar="K", type=flags.at_least(1), default=1, help="classes for each image (1)"
     )
     parser.add_argument(
         "--unknown", action="store_true", help="give no label to an image that resembles no class"
     )
-    add_image_size(parser)
+    add_backbone_options(parser)
     flags.add_compute(parser, graphs=False)
 
 
-def add_image_size(parser: argparse.ArgumentParser) -> None:
+def add_backbone_options(parser: argparse.ArgumentParser) -> None:
     text = f"in pixels, for a pretrained backbone (224 for {DEFAULT}; timm:NAME's own)"
     flags.add_number(parser, "--image-size", flags.at_least(1), text)
+    parser.add_argument(
+        "--no-half", action="store_true", help="keep a pretrained backbone in float32 everywhere"
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,11 +80,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--check", action="store_true", help="report how well the examples tell their classes apart"
     )
     group.add_argument("--save", metavar="FILE", type=flags.path, help="write it to a new file")
-    for flag, metavar, kind, text in (
-        ("--add", "SUPPORT_DIR", flags.path, "more examples, of new classes or present ones"),
-        ("--remove", "CLASS", str, "forget a class, before any --add"),
-    ):
-        group.add_argument(flag, metavar=metavar, type=kind, action="append", default=[], help=text)
+    group.add_argument(
+        "--thumbnails", action="store_true", help="with --save, put the examples' pictures in it"
+    )
+    group.add_argument(
+        "--add",
+        metavar="SUPPORT_DIR",
+        type=flags.path,
+        action="append",
+        default=[],
+        help="more examples, of new classes or present ones",
+    )
+    group.add_argument(
+        "--remove",
+        metavar="CLASS",
+        action="append",
+        default=[],
+        help="forget a class, before any --add",
+    )
 
 
 def inputs(args: argparse.Namespace) -> tuple[str, Path | None, list[Path]]:
@@ -107,13 +131,17 @@ def _holds_examples(folder: Path) -> bool:
 
 def classifier(args: argparse.Namespace, name: str, support: photos.Labelled | None) -> Classifier:
     device = flags.compute(args).select_device()
+    options = {
+        "device": device,
+        "half": not args.no_half,
+        "backend": args.backend,
+        "progress": True,
+    }
     if support is not None:
-        # A pretrained backbone stays a name, which is how `Classifier` knows it.
-        model = name if is_pretrained(name) else open_model(name, args.backend)
-        return Classifier(model, support, image_size=args.image_size, device=device, progress=True)
+        return Classifier(name, support, image_size=args.image_size, **options)
     if args.image_size is not None:
         raise InputError(f"{name} has its image size; --image-size needs a model and examples")
-    return Classifier.load(name, backend=args.backend, device=device, progress=True)
+    return Classifier.load(name, **options)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -122,26 +150,32 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--check reports on the examples alone, as text or --json: give no images")
     if not (images or args.check or args.save):
         raise InputError("give the images to label, or --check, or --save FILE")
-    if args.save and args.save.exists() and not (support is None and args.save.samefile(name)):
-        raise InputError(f"{args.save} already exists; remove it or choose another --save")
+    if args.thumbnails and not args.save:
+        raise InputError("--thumbnails says what --save writes; give --save FILE too")
+    in_place = support is None and args.save and args.save.exists() and args.save.samefile(name)
+    if args.save and not in_place:
+        refuse_existing(args.save, "--save")
 
     unreadable = Unreadable()
-    paths = list(photos.each_image(images, unreadable))
-    labeller = classifier(args, name, support)
-    if args.remove:
-        by_text = {photos.label_key(str(label)): label for label in labeller.classes}
-        labeller.remove(*(by_text.get(photos.label_key(text), text) for text in args.remove))
-    for folder in args.add:
-        labeller.add(folder)
-    if args.save:
-        args.save.parent.mkdir(parents=True, exist_ok=True)
-        labeller.save(args.save)
-        remark(f"Saved {len(labeller.classes)} classes to {report.printable(args.save)}")
+    paths = list(each_image(images, unreadable))
+    # Locked from reading to writing, so that a command beside this one loses no change.
+    with locked(args.save) if in_place else nullcontext():
+        labeller = classifier(args, name, support)
+        _change(labeller, args.remove, args.add)
+        if args.save:
+            args.save.parent.mkdir(parents=True, exist_ok=True)
+            with locked(args.save):
+                if not in_place:
+                    refuse_existing(args.save, "--save")  # another command may have been faster
+                labeller.save(args.save, thumbnails=args.thumbnails)
+            remark(f"Saved {len(labeller.classes)} classes to {report.printable(args.save)}")
 
     if args.check:
         write((report.check_json if args.json else report.check_lines)(labeller.check()))
     elif images:
         predictions = labeller.stream(paths, args.top, unknown=args.unknown, on_error=unreadable)
+        if not labeller.has_probabilities:
+            remark(f"There are no probabilities, because {TOO_FEW_EXAMPLES}.")
         if args.json:
             write(report.json_lines(predictions))
         elif args.csv:
@@ -149,6 +183,19 @@ def run(args: argparse.Namespace) -> int:
         else:
             write(report.table_lines(predictions, paths, labeller.classes, args.unknown))
     return unreadable.status
+
+
+def refuse_existing(path: Path, flag: str) -> None:
+    if path.exists():
+        raise InputError(f"{path} already exists; remove it or choose another {flag}")
+
+
+def _change(labeller: Classifier, remove: list[str], add: list[Path]) -> None:
+    if remove:  # a label from Python may be a number, which the command line gives as text
+        by_text = {photos.label_key(str(label)): label for label in labeller.classes}
+        labeller.remove(*(by_text.get(photos.label_key(text), text) for text in remove))
+    for folder in add:
+        labeller.add(folder)
 
 
 def write(lines: Iterable[str]) -> None:

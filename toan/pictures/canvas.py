@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 DPI = 120
-SHOWN_PIXELS = 168  # a side of a photo, as drawn
+SHOWN_PIXELS = 168  # the side of a photo, as it is drawn
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # or "$x$" would be a formula
 
 
@@ -39,7 +39,7 @@ def show(axes: Axes, image: Tensor) -> None:
 
 
 def shorten(name: object, length: int) -> str:
-    """Names in one set tend to differ at their ends, so the middle goes."""
+    """Cut out the middle of a long name: names in one set tend to differ at their ends."""
     text = printable(name)
     if len(text) <= length:
         return text

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from toan.data import labelled_images
 from toan.errors import InputError
 from toan.pictures.canvas import LITERAL, new_figure, shorten
 from toan.prediction import photos
 from toan.prediction.classifier import Classifier
+from toan.prediction.encoded import Encoded
 from toan.prediction.photos import Labelled
 
 if TYPE_CHECKING:
@@ -34,17 +37,18 @@ def plot_tsne(
     except ImportError as error:
         raise InputError(f"t-SNE needs scikit-learn: pip install scikit-learn ({error})") from error
 
-    images, numbers, classes = photos.by_class("the query set", queries, labels)
+    images = labelled_images(queries, labels, "the query set")
+    numbers, classes = photos.numbered("the query set", (label for _, label in images))
     if len(images) < FEWEST_QUERIES:
         raise InputError(f"t-SNE needs at least {FEWEST_QUERIES} queries, got {len(images)}")
-    batches = classifier._encode(images, "queries")
-    relations = torch.cat([_relation(classifier, q) for *_, some in batches for q in some.split(1)])
+    batches = classifier._encode_queries([entry for entry, _ in images])
+    relations = torch.cat([_relations(classifier, encoded) for _, encoded in batches])
     # Random starting points: the default, PCA, divides by zero if all features are equal.
     perplexity = min(PERPLEXITY, (len(images) - 1) / 3)
     tsne = TSNE(perplexity=perplexity, init="random", random_state=0)
     points = tsne.fit_transform(relations.numpy())
 
-    legend_columns = -(-len(classes) // LEGEND_ROWS)
+    legend_columns = math.ceil(len(classes) / LEGEND_ROWS)
     figure = new_figure(5 + 2.5 * legend_columns, 5)
     axes = figure.subplots()
     for number, label in enumerate(classes):
@@ -60,10 +64,18 @@ def plot_tsne(
 
 
 @torch.no_grad()
-def _relation(classifier: Classifier, query: Tensor) -> Tensor:
-    """One query's relations to all C classes, each averaged over positions: [1, C * M]."""
+def _relations(classifier: Classifier, queries: Encoded) -> Tensor:
+    """Each query's relations to all C classes, averaged over positions: [P, C * M].
+
+    A model that compares by a metric has no relations, so its logits stand for them.
+    """
     examples = classifier._examples
-    episode = examples.features, examples.labels, query, len(examples.classes)
     method = getattr(classifier._model, "relations", None)
-    relations = method(*episode) if method else None
-    return classifier._logits(query) if relations is None else relations.flatten(1).float().cpu()
+    rows = []
+    for query in queries.features.split(1):  # one at a time: a relation is as large as its maps
+        episode = examples.encoded.features, examples.labels, query, len(examples.classes)
+        relations = method(*episode) if method else None
+        if relations is None:
+            return classifier._scorer(queries).logits
+        rows.append(relations.flatten(1).float().cpu())
+    return torch.cat(rows)

@@ -1,7 +1,6 @@
-"""Probabilities from logits, calibrated on examples that are left out in turn."""
+"""Probabilities from logits, calibrated on examples that were left out in turn."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,125 +8,107 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Scorer = Callable[[Tensor], Tensor]  # the queries' features -> logits [P, C] on the CPU
-Fit = Callable[[Tensor, Tensor, int], Scorer]  # from the support's features, its labels and C
-Folds = Iterable[tuple[Tensor, Tensor]]  # of `left_out`
-
-FOLDS = 20
-MATCHES = 8  # examples that are scored against themselves
 STRANGERS = 0.2  # the share of photos that are taken to be of none of the classes
 
-# Where the examples say little these priors decide, as (mean, standard deviation). They were
-# chosen on CUB's and Cars' training and validation classes.
-LOG_SHARPNESS = (0.0, 0.5)
-THRESHOLD = (0.15, 0.1)
-FEW_RIVALS = (
-    0.4  # over C, added to it: an example as a stranger meets one class fewer than real ones
-)
+# Priors, as (mean, standard deviation), which count for less the more examples there are. They
+# were chosen on CUB's and Cars' training and validation classes.
+LOG_SHARPNESS_SPREAD = 0.5  # its mean depends on the model
 LOG_SLOPE = (math.log(7), 0.5)
-GRID = torch.linspace(-8, 8, 97)  # in standard deviations
+THRESHOLD = (0.15, 0.1)
+# An example that acts as a stranger meets one class fewer than a real stranger does, so its best
+# likeness is too low. This, divided by the number of classes, is added to the threshold's mean.
+FEW_RIVALS = 0.4
+GRID = torch.linspace(-8, 8, 97, dtype=torch.float64)  # in standard deviations of a prior
 
 
-def left_out(
-    fit: Fit, support: Tensor, labels: Tensor, most: int | None = None
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Numbers of examples, and their logits from a fit without them; of `most` examples at most.
+class Scores(NamedTuple):
+    """Both are [P, C], on the CPU. Unless tokens vote, they are equal."""
 
-    Each fit lacks one of FOLDS parts, which cut across the classes. A class's only example must
-    stay, so its own class's logit is NaN.
-    """
-    numbers = labels.cpu()
-    order, shots = numbers.argsort(stable=True), numbers.bincount()
-    if most is not None and most < len(order):
-        order = order[torch.arange(most) * len(order) // most]
-    alone = shots[numbers] == 1
-    for fold in range(min(FOLDS, len(order))):
-        tested = order[fold::FOLDS]
-        kept = alone | torch.ones_like(alone).index_fill(0, tested, False)
-        logits = fit(support[kept], labels[kept], len(shots))(support[tested])
-        own = F.one_hot(numbers[tested], len(shots)).bool()
-        yield tested, logits.masked_fill(own & alone[tested, None], torch.nan)
+    logits: Tensor  # they tell which class a photo is of
+    likeness: Tensor  # comparable between photos: it tells whether a photo is of any class
 
 
-class Verdict(NamedTuple):
+class Chances(NamedTuple):
     probabilities: Tensor  # [P, C]
     known: Tensor | None  # [P], the probability of being of any of the classes
-    unlabelled: Tensor  # [P], where a stranger is likelier than the best class
+    unlabelled: Tensor  # [P], True where a stranger is likelier than the best class
 
 
 @dataclass(frozen=True)
 class Confidence:
-    """A temperature for the softmax, and a logistic curve on the best logit."""
+    """A factor for the logits of a softmax, and a logistic curve on the best likeness."""
 
     sharpness: float
     threshold: float | None  # None with one class, where no example can act as a stranger
     slope: float
 
-    def judge(self, logits: Tensor, unknown: bool) -> Verdict:
+    def chances(self, scores: Scores, unknown: bool) -> Chances:
         """With `unknown`, a photo may be a stranger; otherwise it is of one of the classes."""
-        logits = logits.double()
-        probabilities = (self.sharpness * logits).softmax(1)
-        unlabelled = torch.zeros(len(logits), dtype=torch.bool)
+        probabilities = (self.sharpness * scores.logits.double()).softmax(1)
+        unlabelled = torch.zeros(len(probabilities), dtype=torch.bool)
         if self.threshold is None:
-            return Verdict(probabilities, None, unlabelled)
-        evidence = self.slope * (logits.amax(1) - self.threshold)
+            return Chances(probabilities, None, unlabelled)
+        evidence = self.slope * (scores.likeness.double().amax(1) - self.threshold)
         known = (evidence + math.log((1 - STRANGERS) / STRANGERS)).sigmoid()
         if unknown:
             probabilities = probabilities * known[:, None]
             unlabelled = probabilities.amax(1) < 1 - known
-        return Verdict(probabilities, known, unlabelled)
+        return Chances(probabilities, known, unlabelled)
 
 
-def calibrate(
-    fit: Fit, support: Tensor, labels: Tensor, folds: Folds, sharpness: float
-) -> Confidence:
-    """Each setting is its posterior mean, so the examples count for more the more there are.
+def calibrate(left_out: Scores, truth: Tensor, perfect: float, sharpness: float) -> Confidence:
+    """Each setting is its posterior mean.
 
-    `sharpness` is the mean of its prior.
+    Args:
+        left_out: the scores of examples that the scorer didn't see. An example whose class had no
+            other has NaN for that class, and acts only as a stranger.
+        truth: their classes.
+        perfect: the likeness of a photo to a class whose only example is that photo.
+        sharpness: the mean of its prior.
     """
-    if not labels.any():
-        return Confidence(1.0, None, 0.0)
-    tested, logits = map(torch.cat, zip(*folds, strict=True))
-    logits, truth = logits.double(), labels.cpu()[tested]
-    # Without its own class, an example is a stranger.
-    strangers = logits.scatter(1, truth[:, None], -torch.inf).amax(1)
-    whole = ~logits.isnan().any(1)
-    logits, truth = logits[whole], truth[whole]
+    likeness, tested = left_out.likeness.double(), was_tested(left_out.logits)
+    members = likeness[tested].amax(1)
+    strangers = likeness.scatter(1, truth[:, None], -torch.inf).amax(1)  # their own class hidden
 
     # Models' logits have no common unit. Here a typical stranger is 0 and a perfect match 1.
     zero = strangers.mean().item()
-    unit = max(_match(fit, support, labels) - zero, strangers.std().item(), 1e-6)
-    members, strangers = (logits.amax(1) - zero) / unit, (strangers - zero) / unit
-    threshold, slope = _logistic(members, strangers, logits.shape[1])
-    sharpness *= _sharpness(sharpness * logits, truth)
-    return Confidence(sharpness, zero + unit * threshold, slope / unit)
+    unit = max(perfect - zero, strangers.std().item(), 1e-6)
+    ways = likeness.shape[1]
+    threshold, slope = _fit_logistic((members - zero) / unit, (strangers - zero) / unit, ways)
+    fitted = fit_sharpness(left_out.logits[tested], truth[tested], sharpness)
+    return Confidence(fitted.sharpness, zero + unit * threshold, slope / unit)
 
 
-def _match(fit: Fit, support: Tensor, labels: Tensor) -> float:
-    """The logit of a photo that is its class's only example."""
-    numbers = labels.unique()[:MATCHES]
-    firsts = support[(labels == numbers[:, None]).byte().argmax(1)]
-    return fit(firsts, numbers, len(numbers))(firsts).diagonal().mean().item()
+def was_tested(logits: Tensor) -> Tensor:
+    """Which rows of left-out logits [N, C] had their own class among the choices: [N]."""
+    return ~logits.isnan().any(1)
 
 
-def _sharpness(logits: Tensor, truth: Tensor) -> float:
-    values = LOG_SHARPNESS[0] + LOG_SHARPNESS[1] * GRID.double()
+class SharpnessFit(NamedTuple):
+    sharpness: float
+    log_likelihood: float  # of the true classes, averaged over the prior, plus a constant
+
+
+def fit_sharpness(logits: Tensor, truth: Tensor, prior_mean: float) -> SharpnessFit:
+    logs = math.log(prior_mean) + LOG_SHARPNESS_SPREAD * GRID
+    logits = logits.double()
     # Filled in place: small results between large temporaries would fragment the heap.
-    losses = torch.empty_like(values)
-    for place, value in enumerate(values.exp()):
-        losses[place] = F.cross_entropy(value * logits, truth, reduction="sum")
-    return (values @ (-losses - GRID**2 / 2).softmax(0)).exp().item()
+    log_posterior = -GRID.square() / 2
+    for place, sharpness in enumerate(logs.exp()):
+        log_posterior[place] -= F.cross_entropy(sharpness * logits, truth, reduction="sum")
+    mean = (logs @ log_posterior.softmax(0)).exp()
+    return SharpnessFit(mean.item(), log_posterior.logsumexp(0).item())
 
 
-def _logistic(members: Tensor, strangers: Tensor, ways: int) -> tuple[float, float]:
-    """Threshold and slope, for as many members as strangers."""
-    thresholds = THRESHOLD[0] + FEW_RIVALS / ways + THRESHOLD[1] * GRID.double()
-    slopes = LOG_SLOPE[0] + LOG_SLOPE[1] * GRID.double()
-    weight = len(members) / len(strangers)
+def _fit_logistic(members: Tensor, strangers: Tensor, ways: int) -> tuple[float, float]:
+    """Threshold and slope, as if there were as many strangers as members."""
+    thresholds = THRESHOLD[0] + FEW_RIVALS / ways + THRESHOLD[1] * GRID
+    log_slopes = LOG_SLOPE[0] + LOG_SLOPE[1] * GRID
+    stranger_weight = len(members) / len(strangers)
 
-    losses = (GRID[:, None] ** 2 + GRID**2).double() / 2
-    for row, slope in zip(losses, slopes.exp(), strict=True):
+    losses = (GRID[:, None].square() + GRID.square()) / 2  # [slopes, thresholds], from the priors
+    for row, slope in zip(losses, log_slopes.exp(), strict=True):
         row += F.softplus(slope * (thresholds[:, None] - members)).sum(1)
-        row += weight * F.softplus(slope * (strangers - thresholds[:, None])).sum(1)
+        row += stranger_weight * F.softplus(slope * (strangers - thresholds[:, None])).sum(1)
     posterior = (-losses).flatten().softmax(0).view_as(losses)
-    return (posterior.sum(0) @ thresholds).item(), (posterior.sum(1) @ slopes).exp().item()
+    return (posterior.sum(0) @ thresholds).item(), (posterior.sum(1) @ log_slopes).exp().item()

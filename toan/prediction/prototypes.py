@@ -6,13 +6,13 @@ from torch import Tensor
 
 # Chosen on CUB's and Cars' training and validation classes, with DINOv2 and ResNet-18.
 CENTRING = 0.7  # the share of the mean class that is subtracted; all of it would hide unknowns
-FEW_CLASSES = 10  # with as many the share is halved: their mean is then too much like each
+FEW_CLASSES = 10  # with this many classes that share is halved: their mean is too much like each
 RIDGE = 0.6  # the scatter is blended with that of RIDGE * c examples that vary alike in all ways
-SCALE = 30.0  # of cosines, which differ by hundredths, to logits
-SHARPNESS = 0.5  # times SCALE, what gives the truest probabilities at one shot
+SCALE = 30.0  # turns cosines, which differ by hundredths, into logits
+SHARPNESS = 0.5  # the factor for those logits that calibration starts from
 
 LEAST_SCATTER = 1e-4  # below it, examples are copies and differ by rounding
-LEAST_AGREEMENT = 0.05
+LEAST_AGREEMENT = 0.05  # a floor for r, the mean cosine of two examples of a class
 
 
 class Prototypes:
@@ -39,9 +39,9 @@ class Prototypes:
         residuals = support - means[labels]
         variance = residuals.square().sum() / max(1, len(support) - ways)
         scatter = residuals.T @ residuals / (RIDGE * variance.clamp_min(LEAST_SCATTER))
-        self._root = torch.linalg.cholesky_ex(scatter + torch.eye(len(scatter))).L
+        self._scatter_root = torch.linalg.cholesky_ex(scatter + torch.eye(len(scatter))).L
 
-        # Before whitening, which is fitted to these very examples and so makes them agree.
+        # r is measured before whitening, which is fitted to these examples and makes them agree.
         sums = class_means(F.normalize(support - self._centre)) * shots[:, None]
         pairs = (shots * (shots - 1)).sum().clamp_min(1)
         r = ((sums.square().sum() - len(support)) / pairs).clamp(LEAST_AGREEMENT, 1)
@@ -53,7 +53,9 @@ class Prototypes:
         return self._whiten(_directions(query)) @ self._weights.T
 
     def _whiten(self, rows: Tensor) -> Tensor:
-        columns = torch.linalg.solve_triangular(self._root, (rows - self._centre).T, upper=False)
+        columns = torch.linalg.solve_triangular(
+            self._scatter_root, (rows - self._centre).T, upper=False
+        )
         return F.normalize(columns.T)
 
 

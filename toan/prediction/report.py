@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -28,12 +29,16 @@ def table_lines(
     unknown: bool = False,
 ) -> Iterator[str]:
     """`paths` and `classes` size the columns, so that each row can be printed as it comes."""
-    widths = [_widest(["image", *paths]), _widest(["label", *classes, *[UNKNOWN] * unknown])]
+    labels = ["label", *classes]
+    if unknown:
+        labels.append(UNKNOWN)
+    widths = [_widest(["image", *paths]), _widest(labels)]
     yield _padded(["image", "label"], widths) + "score  probability"
     for prediction in predictions:
         for rank, (label, score, probability) in enumerate(_ranked(prediction, UNKNOWN)):
             path = "" if rank else prediction.path
-            yield _padded([path, label], widths) + f"{score:.3f}  {probability:11.3f}"
+            chance = "-" if probability is None else f"{probability:.3f}"
+            yield _padded([path, label], widths) + f"{score:.3f}  {chance:>11}"
 
 
 def csv_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
@@ -69,14 +74,18 @@ def json_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
 
 def check_lines(check: Check) -> Iterator[str]:
     if check.accuracy is None:
-        yield "No example can be left out: every class has only one."
+        yield "No example can be left out: every class has only one, or near copies of one."
         return
     tested = sum(count for *_, count in check.classes)
     yield (
         f"Left out in turn, {tested - len(check.mistakes)} of {tested} examples get their own "
         f"label ({check.accuracy:.0%})."
     )
-    worst_first = sorted(check.classes, key=lambda row: row[1] / row[2] if row[2] else 2)
+    if check.near_copies:
+        yield f"{check.near_copies} are near copies of another, and were left out with it."
+    if check.votes:
+        yield "Small details tell these classes apart, so the parts of each photo vote."
+    worst_first = sorted(check.classes, key=lambda row: row[1] / row[2] if row[2] else math.inf)
     right = [(name, f"{n} of {of}" if of else "only one example") for name, n, of in worst_first]
     yield from _table(("class", "right"), right)
     yield from _table(("confused", "with", "mistakes"), check.confused)
@@ -86,19 +95,26 @@ def check_lines(check: Check) -> Iterator[str]:
 def check_json(check: Check) -> Iterator[str]:
     content = {
         "accuracy": _rounded(check.accuracy),
+        "near_copies": check.near_copies,
+        "votes": check.votes,
         "classes": [{"label": name, "right": n, "tested": of} for name, n, of in check.classes],
         "confused": [{"labels": [a, b], "mistakes": count} for a, b, count in check.confused],
         "mistakes": [
-            {"path": path and str(path), "label": label, "taken_for": got}
+            {"path": str(path) if path else None, "label": label, "taken_for": got}
             for path, label, got in check.mistakes
         ],
     }
     yield json.dumps(content, indent=2)
 
 
-def _ranked(prediction: Prediction, unknown: str) -> list[tuple[object, float, float]]:
+def is_unlabelled(prediction: Prediction) -> bool:
+    """Whether it was taken for a stranger. Without `unknown`, None may be a class's label."""
+    return prediction.label is not prediction.top[0][0]
+
+
+def _ranked(prediction: Prediction, unknown: str) -> list[tuple[object, float, float | None]]:
     """Label, score and probability of each rank. An image without a label gets one row."""
-    if prediction.label is not prediction.top[0][0]:
+    if is_unlabelled(prediction):
         return [(unknown, prediction.score, prediction.probability)]
     return [(*pair, p) for pair, p in zip(prediction.top, prediction.probabilities, strict=True)]
 
@@ -120,7 +136,7 @@ def _widest(cells: Iterable[object]) -> int:
 
 
 def _rounded(number: float | None) -> float | None:
-    return number and round(number, DIGITS)
+    return None if number is None else round(number, DIGITS)
 
 
 def _no_formula(name: object) -> str:

@@ -7,17 +7,22 @@ docs/prediction.md lists the contents.
 """
 
 import json
+import math
 from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from toan import runs
+from toan.data.entries import DIGEST_BYTES
 from toan.errors import InputError
 from toan.models import from_format_1
-from toan.prediction.examples import Examples
+from toan.prediction.encoded import Encoded
+from toan.prediction.examples import ExamplePhoto, Examples, relative_name
+from toan.prediction.near_copies import LAYOUT_BITS, LAYOUT_SIDE, layouts_of
 
 FORMAT = 2
 WEIGHTS = "model."  # the start of their names
@@ -26,30 +31,40 @@ WEIGHTS = "model."  # the start of their names
 class Stored(NamedTuple):
     config: dict[str, Any]  # `create_model`'s arguments
     weights: dict[str, Tensor] | None  # None for a pretrained backbone alone, which timm keeps
+    record: dict[str, Any] | None  # of `toan.record.take`. Format 1 has none
     examples: Examples
+    half: bool  # whether photos may be encoded in half precision
+    spread: float | None  # of `encoding.spread`, if the examples were too few to do without it
 
 
-def write(path: Path, stored: Stored) -> None:
-    config, weights, examples = stored
+def write(path: Path, stored: Stored, thumbnails: bool) -> None:
+    examples, photos = stored.examples, stored.examples.photos
     for label in examples.classes:
         if not _survives_json(label):
             raise InputError(
                 f"the label {label!r} can't be saved: labels are stored as JSON, so use text, "
                 "numbers, or lists and dicts of them"
             )
-    tensors = {
-        "features": examples.features,
-        "labels": examples.labels,
-        "thumbnails": torch.frombuffer(bytearray().join(examples.thumbnails), dtype=torch.uint8),
-        "thumbnail_ends": torch.tensor([*map(len, examples.thumbnails)]).cumsum(0),
-        **{WEIGHTS + name: tensor for name, tensor in (weights or {}).items()},
-    }
+    tensors = {"features": examples.encoded.features, "labels": examples.labels}
+    tensors |= {WEIGHTS + name: tensor for name, tensor in (stored.weights or {}).items()}
+    if examples.encoded.tokens is not None:
+        tensors["tokens"] = examples.encoded.tokens
+    if examples.encoded.layouts is not None:
+        tensors["layouts"] = examples.encoded.layouts
+    if thumbnails:
+        jpegs = [photo.thumbnail or b"" for photo in photos]
+        tensors["thumbnails"] = torch.tensor(np.frombuffer(b"".join(jpegs), np.uint8))
+        tensors["thumbnail_ends"] = torch.tensor([len(jpeg) for jpeg in jpegs]).cumsum(0)
     notes = {
         "classifier": FORMAT,
-        "model": config,
-        "pretrained": weights is None,
+        "model": stored.config,
+        "pretrained": stored.weights is None,
+        "record": stored.record,
         "classes": examples.classes,
-        "paths": [path and str(path) for path in examples.paths],
+        "names": [photo.name for photo in photos],
+        "digests": [photo.digest.hex() if photo.digest else None for photo in photos],
+        "half": stored.half,
+        "spread": stored.spread,
     }
     runs.write_tensors(path, tensors, notes)
 
@@ -61,7 +76,7 @@ def read(path: Path) -> Stored:
         tensors, notes = runs.read_tensors(path)
     except InputError as error:
         raise InputError(f"{path} is not a saved classifier, or is damaged") from error
-    version = notes.get("classifier") if isinstance(notes, dict) else None
+    version = notes.get("classifier")
     if type(version) is not int or version < 1:
         raise InputError(f"{path} is not a saved classifier: it has no format version")
     if version > FORMAT:
@@ -69,33 +84,88 @@ def read(path: Path) -> Stored:
             f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade toan"
         )
     try:
-        return _unpack(tensors, notes)
+        return _unpack_format_1(tensors, notes) if version == 1 else _unpack(tensors, notes)
     except KeyError as error:
         raise InputError(f"{path} is damaged: it lacks {error}") from None
-    except (TypeError, ValueError) as error:
+    except (AttributeError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error}") from None
 
 
 def _unpack(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Stored:
-    jpegs, ends = tensors["thumbnails"].numpy().tobytes(), tensors["thumbnail_ends"].tolist()
-    examples = Examples(
-        tuple(notes["classes"]),
-        tensors["labels"].to(torch.int64, copy=True),
-        tensors["features"],
-        [path and Path(path) for path in notes["paths"]],
-        [jpegs[start:end] for start, end in pairwise([0, *ends])],
-    )
-    if examples.labels.unique().tolist() != list(range(len(examples.classes) or 1)):
+    names, digests, spread = notes["names"], notes["digests"], notes["spread"]
+    jpegs = _thumbnails(tensors) if "thumbnails" in tensors else [None] * len(names)
+    _check_rows(tensors, notes, names, digests, jpegs)
+    if spread is not None and not 0 < spread < math.inf:
+        raise ValueError(f"its spread is {spread}")
+    for name in filter(None, names):
+        if Path(name).anchor or ".." in Path(name).parts:
+            raise ValueError(f"the name {name!r} leads out of the examples' folder")
+    photos = [
+        ExamplePhoto(Path(name) if name else None, name, _digest(digest), jpeg)
+        for name, digest, jpeg in zip(names, digests, jpegs, strict=True)
+    ]
+    examples, weights = _examples(tensors, notes, photos), _weights(tensors, notes)
+    record, half = dict(notes["record"]), bool(notes["half"])
+    return Stored(dict(notes["model"]), weights, record, examples, half, spread)
+
+
+def _unpack_format_1(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Stored:
+    """It has whole paths, always thumbnails, and features that were computed in float32."""
+    paths, jpegs = notes["paths"], _thumbnails(tensors)
+    _check_rows(tensors, notes, paths, jpegs)
+    photos = []
+    for text, jpeg, number in zip(paths, jpegs, tensors["labels"].tolist(), strict=True):
+        # The file may come from Windows, and no part of such a path may pass for a file's name.
+        portable = Path(PureWindowsPath(text).as_posix()) if text else None
+        name = relative_name(portable, notes["classes"][int(number)])
+        photos.append(ExamplePhoto(Path(text) if text else None, name, None, jpeg))
+    pictures = [photo.thumbnail_pixels(4 * LAYOUT_SIDE) for photo in photos]
+    readable = [picture for picture in pictures if picture is not None]
+    if len(readable) == len(photos):
+        tensors = tensors | {"layouts": layouts_of(torch.stack(readable))}
+    examples, weights = _examples(tensors, notes, photos), _weights(tensors, notes)
+    return Stored(from_format_1(notes["model"]), weights, None, examples, half=False, spread=None)
+
+
+def _check_rows(tensors: dict[str, Tensor], notes: dict[str, Any], *lists: list[Any]) -> None:
+    labels, features, tokens = tensors["labels"], tensors["features"], tensors.get("tokens")
+    if not labels.numel() or labels.unique().tolist() != list(range(len(notes["classes"]))):
         raise ValueError("its labels don't match its classes")
-    if {examples.labels.shape, examples.features.shape[:1], (len(ends),)} != {
-        (len(examples.paths),)
-    }:
-        raise ValueError("its labels, features, paths and thumbnails differ in number")
-    if not examples.features.isfinite().all():
+    counts = {labels.shape, features.shape[:1], *((len(values),) for values in lists)}
+    if len(counts) > 1 or (tokens is not None and tokens.shape[:1] != labels.shape):
+        raise ValueError("its labels, features and photos differ in number")
+    layouts = tensors.get("layouts")
+    if layouts is not None and layouts.shape != (len(labels), LAYOUT_BITS):
+        raise ValueError(f"its layouts are {list(layouts.shape)}")
+    if not features.isfinite().all() or (tokens is not None and not tokens.isfinite().all()):
         raise ValueError("its features are not all finite")
-    weights = {k.removeprefix(WEIGHTS): v for k, v in tensors.items() if k.startswith(WEIGHTS)}
-    config = from_format_1(notes["model"]) if notes["classifier"] == 1 else dict(notes["model"])
-    return Stored(config, None if notes["pretrained"] else weights, examples)
+
+
+def _examples(
+    tensors: dict[str, Tensor], notes: dict[str, Any], photos: list[ExamplePhoto]
+) -> Examples:
+    labels = tensors["labels"].to(torch.int64, copy=True)
+    encoded = Encoded(tensors["features"], tensors.get("tokens"), tensors.get("layouts"))
+    return Examples(tuple(notes["classes"]), labels, encoded, photos)
+
+
+def _weights(tensors: dict[str, Tensor], notes: dict[str, Any]) -> dict[str, Tensor] | None:
+    if notes["pretrained"]:
+        return None
+    return {k.removeprefix(WEIGHTS): v for k, v in tensors.items() if k.startswith(WEIGHTS)}
+
+
+def _thumbnails(tensors: dict[str, Tensor]) -> list[bytes | None]:
+    jpegs, ends = tensors["thumbnails"].numpy().tobytes(), tensors["thumbnail_ends"].tolist()
+    return [jpegs[start:end] or None for start, end in pairwise([0, *ends])]
+
+
+def _digest(text: str | None) -> bytes | None:
+    if text is None:
+        return None
+    if len(digest := bytes.fromhex(text)) != DIGEST_BYTES:
+        raise ValueError(f"{text!r} is no digest of a photo")
+    return digest
 
 
 def _survives_json(label: Any) -> bool:

@@ -1,200 +1,210 @@
-"""Measure `toan predict` on birds and cars, and add each part's figures to a results file.
-
-The parts `backbones` and `preparation` use training and validation classes, on which every setting
-was chosen. The others report on test classes.
-"""
+"""Measure `toan predict` on groceries, birds and cars, and add the figures to a results file."""
 
 import argparse
 import json
-import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from benchmarks.accuracy.photos import draws, features, head
-from benchmarks.accuracy.photos.features import Backbone, Store
-from toan import load
-from toan.data import list_images
-from toan.prediction import photos
-from toan.prediction.classifier import compare
-from toan.prediction.loading import DEFAULT, SHORT_NAMES
-from toan.prediction.prototypes import Prototypes
+from benchmarks.accuracy.photos import draws
+from benchmarks.accuracy.photos.features import EXAMPLES, QUERIES, SUBJECTS, Store, opened
+from toan.prediction import encoding
+from toan.prediction.classifier import trained_method
+from toan.prediction.encoded import Encoded, concatenated, directions
+from toan.prediction.loading import DEFAULT
+from toan.prediction.scorer import Method, Scorer
 from toan.runs import PACKAGED
 
 RESULTS = Path(__file__).parents[2] / "results" / "photos.json"
-DINOV2 = Backbone(SHORT_NAMES[DEFAULT][0].removeprefix("timm:"), SHORT_NAMES[DEFAULT][1])
-DINOV2_BASE = Backbone("vit_base_patch14_reg4_dinov2.lvd142m")
-RESNET = Backbone("resnet18.a1_in1k")
-CANDIDATES = (
-    DINOV2,
-    Backbone("vit_small_patch14_dinov2.lvd142m"),
-    RESNET,
-)
-CHOOSING = {"birds": "cub84", "cars": "cars84"}
-TESTING = {"birds": "cub224", "cars": "cars84"}
-HEADS = {  # whether each aligns, and the subjects that it learns from
-    "projected": (False, ["birds", "cars"]),
-    "aligned": (True, ["birds", "cars"]),
-    "aligned_on_birds": (True, ["birds"]),
-}
-DRAWS, TEST_IMAGES, TRAINING_IMAGES = 100, 20, 20
+RESNET, DINOV2_BASE = "timm:resnet18.a1_in1k", "timm:vit_base_patch14_reg4_dinov2.lvd142m"
+SHOTS = {"1 to 5": (1, 5), "1": (1, 1), "2": (2, 2), "3": (3, 3), "5": (5, 5)}
+WAYS, DRAWS, FEW_DRAWS = 20, 20, 10
+WITH_COPIES = 2  # the first photos of each class, of which changed copies are encoded too
+
+Task = tuple[Scorer, Encoded, Tensor]
 
 
-def _choose(store: Store, backbone: Backbone) -> dict[str, float]:
-    result = {}
-    for subject, dataset in CHOOSING.items():
-        pooled = store.features(backbone, store.classes(dataset, "val", "train")[:30], 10)
-        result[subject] = draws.accuracy(pooled, DRAWS, Prototypes)
+def tasks(
+    encoded: Encoded,
+    subject: str,
+    count: int,
+    ways: int = WAYS,
+    shots: tuple[int, int] = (1, 5),
+    method: Method = Method(),  # noqa: B008, it is frozen
+) -> Iterator[Task]:
+    # The groceries' examples and queries must stay in their own photo sets.
+    shuffled = EXAMPLES if subject == "groceries" else EXAMPLES + QUERIES
+    photos = draws.flattened(encoded)
+    for seed in range(count):
+        drawn = draws.draw(encoded.features.shape[:2], seed, ways, shots, shuffled)
+        scorer = Scorer(method, photos.rows(drawn.support), drawn.labels)
+        yield scorer, photos.rows(drawn.query), drawn.truth
+
+
+def votes(store: Store) -> dict[str, Any]:
+    """All classes at once: the pooled score alone, and the blend that the examples choose."""
+    result: dict[str, Any] = {}
+    for subject in SUBJECTS:
+        encoded = store.encoded(subject)
+        for name, shots in SHOTS.items():
+            # Five examples of every grocery are all that there are.
+            count = 1 if (subject, name) == ("groceries", "5") else DRAWS
+            pooled, blended, weights = [], [], []
+            for scorer, query, truth in tasks(encoded, subject, count, len(encoded[0]), shots):
+                pooled.append(draws.percent(scorer.pooled(query.features).argmax(1) == truth))
+                blended.append(draws.percent(scorer(query).logits.argmax(1) == truth))
+                weights.append(scorer.vote_weight)
+            gains = [after - before for before, after in zip(pooled, blended, strict=True)]
+            result[f"{subject}, {name}"] = {
+                "draws": count,
+                **draws.mean_and_interval("pooled", pooled),
+                **draws.mean_and_interval("blended", blended),
+                **draws.mean_and_interval("gain", gains),
+                "errors_removed": 100 * sum(gains) / (100 * count - sum(pooled)),
+                "draws_that_vote": draws.percent(torch.tensor(weights) > 0),
+            }
     return result
 
 
-def backbones(store: Store) -> dict[str, Any]:
-    return {f"{b.name} at {b.size}": _choose(store, b) for b in CANDIDATES}
-
-
-def preparation(store: Store) -> dict[str, Any]:
-    tried = {DINOV2.name: ("squash", "crop", "config"), RESNET.name: ("squash", "config")}
-    return {
-        name: {way: _choose(store, Backbone(name, 224, way)) for way in ways}
-        for name, ways in tried.items()
-    }
-
-
-@torch.no_grad()
-def speed(store: Store) -> dict[str, Any]:
-    """Milliseconds of one thread for an image, in float32: the best of three batches."""
-    torch.set_num_threads(1)
+def trust(store: Store) -> dict[str, Any]:
+    """Calibration and strangers, with and without the tokens."""
     result = {}
-    for backbone in (*CANDIDATES, Backbone(DINOV2.name, 518)):
-        model, times = features.model(backbone.name, backbone.size), []
-        images = torch.rand(1 if backbone.size > 224 else 4, 3, backbone.size, backbone.size)
-        for _ in range(3):
-            started = time.perf_counter()
-            model.encode(images)
-            times.append(1000 * (time.perf_counter() - started) / len(images))
-        result[f"{backbone.name} at {backbone.size}"] = min(times)
+    for subject in SUBJECTS:
+        encoded = store.encoded(subject)
+        result[f"{subject}, 1 to 5"] = draws.trust(tasks(encoded, subject, DRAWS))
+        result[f"{subject}, 2"] = draws.trust(tasks(encoded, subject, DRAWS, shots=(2, 2)))
+        pooled = tasks(encoded.without_tokens(), subject, DRAWS)
+        result[f"{subject}, 1 to 5, pooled"] = draws.trust(pooled)
+    return result
+
+
+def one_shot(store: Store) -> dict[str, Any]:
+    """Calibration by altered copies, and by the prior alone."""
+    result = {}
+    for subject in SUBJECTS:
+        features = store.encoded(subject).features
+        copies = store.encoded(subject, count=WITH_COPIES, change=encoding.altered).features
+        distances = torch.zeros(features.shape[:2])
+        distances[:, :WITH_COPIES] = 1 - F.cosine_similarity(
+            features[:, :WITH_COPIES].flatten(2), copies.flatten(2), dim=2
+        )
+        for ways in (5, WAYS):
+            for name in ("altered copies", "the prior"):
+                found = _one_shot_tasks(features, distances.flatten(), ways, name == "the prior")
+                result[f"{subject}, {ways} ways, {name}"] = draws.trust(found)
+    return result
+
+
+def _one_shot_tasks(features: Tensor, distances: Tensor, ways: int, prior: bool) -> Iterator[Task]:
+    photos = Encoded(features.flatten(0, 1))
+    for seed in range(3 * DRAWS):
+        drawn = draws.draw(features.shape[:2], seed, ways, (1, 1), WITH_COPIES)
+        scorer = Scorer(Method(), photos.rows(drawn.support), drawn.labels)
+        if prior:
+            scorer.has_enough_tests = True
+        else:
+            scorer.spread = distances[drawn.support[: encoding.ALTERED_COPIES]].mean().item()
+        yield scorer, photos.rows(drawn.query), drawn.truth
+
+
+def shaken(images: Tensor) -> Tensor:
+    """The next shot of a burst."""
+    return encoding.warped(images, zoom=0.96, shift=0.03, degrees=2, light=0.1, mirror=False)
+
+
+def bursts(store: Store) -> dict[str, Any]:
+    """Two photos a class, each with a shaken copy: copies left out together, and one by one."""
+    result = {}
+    for subject in SUBJECTS:
+        encoded = store.encoded(subject).without_tokens()
+        copies = draws.flattened(store.encoded(subject, count=WITH_COPIES, change=shaken))
+        photos, size = draws.flattened(encoded), encoded.features.shape[:2]
+        for name in ("together", "one by one"):
+            found, checks = [], []
+            for seed in range(DRAWS):
+                drawn = draws.draw(size, seed, WAYS, (2, 2), WITH_COPIES)
+                classes, shots = torch.unravel_index(drawn.support, size)
+                parts = photos.rows(drawn.support), copies.rows(classes * WITH_COPIES + shots)
+                labels = drawn.labels.repeat(2)
+                scorer = Scorer(Method(), concatenated(parts), labels)
+                if name == "one by one":
+                    scorer.groups = torch.arange(len(labels))
+                answers = scorer.labels_when_left_out()
+                checks.append(
+                    draws.percent(torch.tensor([*answers.values()]) == labels[[*answers]])
+                )
+                found.append((scorer, photos.rows(drawn.query), drawn.truth))
+            result[f"{subject}, {name}"] = draws.trust(found) | {"check": sum(checks) / DRAWS}
     return result
 
 
 def rounding(store: Store) -> dict[str, Any]:
-    """Features in bfloat16, as stored on a CPU that has it, against the product's float32."""
-    classes = store.classes("cub224", "test")
-    stored = store.features(DINOV2, classes, TEST_IMAGES)
-    firsts = [list_images(c)[0] for c in classes]
-    rounded, exact = (features.encode(DINOV2, firsts, half)["pooled"] for half in (True, False))
-    fit = Prototypes(
-        stored[:, 1:4].flatten(0, 1), torch.arange(3 * len(classes)) // 3, len(classes)
-    )
+    """bfloat16 against float32, on a CPU that has both: all groceries, with three examples each."""
+    if not encoding.has_native_bfloat16(torch.device("cpu")):
+        raise SystemExit("rounding needs a CPU with native bfloat16")
+    encodings = [store.encoded("groceries", half=half) for half in (False, True)]
+    answers, accuracies = [], []
+    for encoded in encodings:
+        drawn = list(tasks(encoded, "groceries", FEW_DRAWS, len(encoded.features), (3, 3)))
+        answers.append(torch.cat([scorer(query).logits.argmax(1) for scorer, query, _ in drawn]))
+        accuracies.append(draws.percent(answers[-1] == torch.cat([truth for *_, truth in drawn])))
+    exact, rounded = (directions(encoded.features.flatten(0, 1)) for encoded in encodings)
     return {
-        "images": len(exact),
-        "least_cosine": F.cosine_similarity(exact, rounded).min().item(),
-        "labels_changed": int((fit(exact).argmax(1) != fit(rounded).argmax(1)).sum()),
+        "least_cosine": (exact * rounded).sum(1).min().item(),
+        "labels_changed": draws.percent(answers[0] != answers[1]),
+        "float32_accuracy": accuracies[0],
+        "bfloat16_accuracy": accuracies[1],
     }
 
 
-def dinov2(store: Store) -> dict[str, Any]:
-    return _test(store, DINOV2)
+def resnet(store: Store) -> dict[str, Any]:
+    return {s: draws.trust(tasks(store.encoded(s, RESNET), s, DRAWS)) for s in SUBJECTS}
 
 
 def base(store: Store) -> dict[str, Any]:
     """The next larger DINOv2, on birds."""
-    pooled = store.features(DINOV2_BASE, store.classes(TESTING["birds"], "test"), TEST_IMAGES)
-    return {"birds": draws.measure(pooled, DRAWS)}
-
-
-def resnet(store: Store) -> dict[str, Any]:
-    return _test(store, RESNET)
-
-
-def _test(store: Store, backbone: Backbone) -> dict[str, Any]:
-    result = {}
-    for subject, dataset in TESTING.items():
-        pooled = store.features(backbone, store.classes(dataset, "test"), TEST_IMAGES)
-        result[subject] = {
-            "1 to 5 shots": draws.measure(pooled, DRAWS),
-            "1 shot": draws.measure(pooled, DRAWS // 2, shots=(1, 1)),
-            "uncorrected": draws.accuracy(pooled, DRAWS, draws.plain),
-            "cut to one": draws.cut_to_one(pooled, DRAWS // 4, Prototypes),
-            "cut to one, uncorrected": draws.cut_to_one(pooled, DRAWS // 4, draws.plain),
-        }
-    return result
+    return {"birds": draws.trust(tasks(store.encoded("birds", DINOV2_BASE), "birds", DRAWS))}
 
 
 def trained(store: Store) -> dict[str, Any]:
     """The packaged models, on the first of the same draws of birds."""
-    return {name: _test_trained(store, name) for name in PACKAGED}
-
-
-@torch.no_grad()
-def _test_trained(store: Store, name: str) -> dict[str, float]:
-    model, maps = load(name), []
-    for folder in store.classes("cub224", "test"):
-        pixels = [photos.read(path, model.image_size) for path in list_images(folder)[:TEST_IMAGES]]
-        maps.append(model.encode(torch.stack(pixels)))
-
-    def fit(*support: Any) -> Any:
-        return partial(compare, model, *support)
-
-    return draws.measure(torch.stack(maps), 5, fit, sharpness=1.0)
-
-
-def train_heads(store: Store, minutes: float) -> dict[str, tuple[head.Head, dict[str, Any]]]:
-    train, val = (
-        {
-            subject: head.Images.of(store, DINOV2, store.classes(dataset, part), TRAINING_IMAGES)
-            for subject, dataset in CHOOSING.items()
-        }
-        for part in ("train", "val")
-    )
-    heads = {}
-    for name, (aligned, subjects) in HEADS.items():
-        sets = [train[s] for s in subjects], [val[s] for s in subjects]
-        heads[name] = head.train(aligned, *sets, minutes, store.cache / f"{name}.pt")
-    return heads
-
-
-def alignment(store: Store, minutes: float) -> dict[str, Any]:
-    heads = train_heads(store, minutes)
-    result: dict[str, Any] = {name: training for name, (_, training) in heads.items()}
-    for subject, dataset in TESTING.items():
-        images = head.Images.of(store, DINOV2, store.classes(dataset, "test"), TEST_IMAGES)
-        for shots, episodes in ((1, 40), (5, 20)):
-            row = result[f"{subject}, {shots}-shot"] = {}
-            for name, (model, training) in heads.items():
-                each = head.accuracies(model, images, shots, episodes)
-                gain = each[:, training["blends"][shots]] - each[:, 0]
-                row["pooled"] = each[:, 0].mean().item()
-                row[name] = row["pooled"] + gain.mean().item()
-                row[f"{name}_gain_ci95"] = 1.96 * gain.std().item() / episodes**0.5
-                row[f"{name}_errors_removed"] = 100 * gain.mean().item() / (100 - row["pooled"])
+    result = {}
+    for name in PACKAGED:
+        method, encoded = trained_method(opened(name), WAYS), store.encoded("birds", name)
+        result[name] = draws.trust(tasks(encoded, "birds", FEW_DRAWS, method=method))
     return result
 
 
-PARTS: dict[str, Callable[..., dict[str, Any]]] = {
+PARTS: dict[str, Callable[[Store], dict[str, Any]]] = {
     part.__name__: part
-    for part in (backbones, preparation, speed, rounding, dinov2, base, resnet, trained, alignment)
+    for part in (votes, trust, one_shot, bursts, rounding, resnet, base, trained)
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds cub224, cub84 and cars84")
+    parser = argparse.ArgumentParser(description=f"{__doc__} Unless named, the model is {DEFAULT}.")
+    parser.add_argument("data", type=Path, help="holds groceries224, cub224, cub84 and cars84")
     parser.add_argument("cache", type=Path, help="for features; a stopped run goes on from it")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument(
+        "--choose",
+        action="store_true",
+        help="use the classes on which constants are chosen, and only print the figures",
+    )
     parser.add_argument("--out", type=Path, default=RESULTS)
-    parser.add_argument("--minutes", type=float, default=60, help="the most that a head trains")
     args = parser.parse_args()
+    store = Store(args.data, args.cache, "choose" if args.choose else "test")
     for name in args.parts:
-        options = {"minutes": args.minutes} if name == "alignment" else {}
-        text = json.dumps(PARTS[name](Store(args.data, args.cache), **options))
+        text = json.dumps(PARTS[name](store))
         figures = json.loads(text, parse_float=lambda number: round(float(number), 4))
-        results = json.loads(args.out.read_text()) if args.out.exists() else {}
-        args.out.write_text(json.dumps(results | {name: figures}, indent=2) + "\n")
         print(name, json.dumps(figures), flush=True)
+        if not args.choose:
+            results = json.loads(args.out.read_text()) if args.out.exists() else {}
+            args.out.write_text(json.dumps(results | {name: figures}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

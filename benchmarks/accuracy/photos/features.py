@@ -1,90 +1,83 @@
-"""Pretrained backbones' features of real photos, encoded once and kept on disk."""
+"""Real photos of three subjects, encoded as `toan predict` encodes them and kept on disk."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import timm
 import torch
-from PIL import Image
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from benchmarks.speed.timing import Setup
-from toan import create_model
 from toan.data import list_images, open_dataset, resolve_split
-from toan.models import FewShotModel
-from toan.prediction import photos
+from toan.models import Model
+from toan.prediction import encoding, photos
+from toan.prediction.encoded import Encoded, concatenated
+from toan.prediction.loading import DEFAULT, is_pretrained, open_model
 
-
-@dataclass(frozen=True)
-class Backbone:
-    name: str
-    size: int = 224
-    prepare: str = "squash"  # or "crop" to the centre, or "config" for timm's crop and filter
+SUBJECTS = ("groceries", "birds", "cars")
+EXAMPLES, QUERIES = 5, 8  # photos of a class
+CHOOSING_CLASSES = 40  # of birds and of cars: the validation classes, then training classes
 
 
 @dataclass(frozen=True)
 class Store:
-    data: Path  # holds cub224, cub84 and cars84
+    data: Path  # holds groceries224, cub224, cub84 and cars84
     cache: Path
+    part: str = "test"  # or "choose": the classes on which the constants were chosen
 
-    def classes(self, dataset: str, *parts: str) -> list[Path]:
-        # cub224 has the test classes alone, under the same names.
-        whole, name = ("cars84", "cars_dn4") if dataset == "cars84" else ("cub84", "cub_dn4")
-        split = resolve_split(open_dataset(self.data / whole), name, seed=0)
-        return [self.data / dataset / c for part in parts for c in getattr(split, part)]
+    def files(self, subject: str) -> list[list[Path]]:
+        """EXAMPLES + QUERIES photos of each class. Groceries' queries are from another set."""
+        if subject == "groceries":
+            root = self.data / "groceries224"
+            names = sorted(folder.name for folder in (root / "examples").iterdir())
+            half = names[1::2] if self.part == "test" else names[::2]
+            return [
+                list_images(root / "examples" / name)[:EXAMPLES]
+                + list_images(root / "queries" / name)[:QUERIES]
+                for name in half
+            ]
+        folder, split_name = ("cub84", "cub_dn4") if subject == "birds" else ("cars84", "cars_dn4")
+        split = resolve_split(open_dataset(self.data / folder), split_name)
+        names = [*split.val, *split.train][:CHOOSING_CLASSES]
+        if self.part == "test":  # cub224 has the test classes alone, under the same names
+            names, folder = list(split.test), folder.replace("cub84", "cub224")
+        return [list_images(self.data / folder / name)[: EXAMPLES + QUERIES] for name in names]
 
-    def features(
-        self, backbone: Backbone, classes: list[Path], images: int, kind: str = "pooled"
-    ) -> Tensor:
-        """Each class's first images: "pooled" [C, images, c], or "tokens" [C, images, n, c]."""
-        folder = self.cache / f"{backbone.name}-{backbone.size}-{backbone.prepare}"
-        rows = []
-        for source in classes:
-            file = folder / source.parent.name / f"{source.name}.safetensors"
-            stored = load_file(file) if file.exists() else {}
-            done = len(stored.get("pooled", ()))
-            if done < images:
-                more = encode(backbone, list_images(source)[done:images], Setup().native_bfloat16)
-                stored = {k: torch.cat([stored[k], v]) if done else v for k, v in more.items()}
-                file.parent.mkdir(parents=True, exist_ok=True)
-                save_file(stored, file.with_suffix(".partial"))
-                file.with_suffix(".partial").replace(file)
-            rows.append(stored[kind][:images].clone())
-        return torch.stack(rows)
+    def encoded(
+        self,
+        subject: str,
+        model: str = DEFAULT,
+        *,
+        half: bool = True,
+        count: int = EXAMPLES + QUERIES,
+        change: Callable[[Tensor], Tensor] | None = None,
+    ) -> Encoded:
+        """The first `count` photos of each class, as [classes, count, ...], after any `change`."""
+        changed = "" if change is None else f"-{change.__name__}"
+        name = f"{model.removeprefix('timm:')}-{subject}-{self.part}-{count}{changed}"
+        file = self.cache / f"{name}{'' if half else '-float32'}.safetensors"
+        if not file.exists():
+            paths = [path for files in self.files(subject) for path in files[:count]]
+            tensors = _encode(model, paths, half, change)
+            self.cache.mkdir(parents=True, exist_ok=True)
+            save_file({k: v.unflatten(0, (-1, count)) for k, v in tensors.items()}, file)
+        return Encoded(**load_file(file))
 
 
 @cache
-def model(name: str, size: int) -> FewShotModel:
-    return create_model("cosine", backbone=f"timm:{name}", image_size=size).eval()
+def opened(name: str) -> Model:
+    return open_model(name, image_size=224 if is_pretrained(name) else None)
 
 
-@torch.no_grad()
-def encode(backbone: Backbone, paths: list[Path], autocast: bool) -> dict[str, Tensor]:
-    """Native bfloat16 takes half the time; `rounding` measures what it changes."""
-    cosine = model(backbone.name, backbone.size)
-    pixels = torch.stack([photos.read(_prepared(path, backbone), backbone.size) for path in paths])
-    net, tokens = cosine.encoder.backbone.net, []
-    is_vit = hasattr(net, "num_prefix_tokens")
-    hook = (net.norm if is_vit else net).register_forward_hook(lambda *io: tokens.append(io[2]))
-    with hook, torch.autocast("cpu", enabled=autocast):
-        features = {"pooled": cosine.encode(pixels).flatten(1).float().contiguous()}
-    if is_vit:
-        features["tokens"] = torch.cat(tokens)[:, net.num_prefix_tokens :].bfloat16().contiguous()
-    return features
-
-
-def _prepared(path: Path, backbone: Backbone) -> Path | Image.Image:
-    if backbone.prepare == "squash":
-        return path
-    size = backbone.size
-    with Image.open(path) as image:
-        # These copies are squares. Most of the originals are 4:3 or wider.
-        if backbone.prepare == "crop":
-            centre = image.width / 8, 0, image.width * 7 / 8, image.height
-            return image.resize((size, size), Image.Resampling.BILINEAR, centre)
-        height = round(size / timm.models.get_pretrained_cfg(backbone.name).crop_pct)
-        whole = image.resize((height * 4 // 3, height), Image.Resampling.BICUBIC)
-    left, top = (whole.width - size) // 2, (whole.height - size) // 2
-    return whole.crop((left, top, left + size, top + size))
+def _encode(
+    name: str, paths: list[Path], half: bool, change: Callable[[Tensor], Tensor] | None
+) -> dict[str, Tensor]:
+    model, pretrained, parts = opened(name), is_pretrained(name), []
+    for start in range(0, len(paths), encoding.ALTERED_COPIES):
+        batch = paths[start : start + encoding.ALTERED_COPIES]
+        pixels = torch.stack([photos.read(path, model.image_size) for path in batch])
+        pixels = pixels if change is None else change(pixels)
+        parts.append(encoding.encode(model, pixels, tokens=pretrained, half=half and pretrained))
+    fields = concatenated(parts)._asdict()
+    return {name: tensor.contiguous() for name, tensor in fields.items() if tensor is not None}
