@@ -231,10 +231,13 @@ class Inference(Episode):
             if self.shots > 1:
                 attention.append(dict(attention="sdpa-shots", align_first=True))
             stages += [choices("chunk", 1, 5, 25), attention, DENSE, ladder]
+        elif self.model == "lrpabn" and not setup.cuda:
+            stages += [choices("chunk", 5, 25), product_forms(setup), ladder]
         elif not setup.cuda:
             stages += [choices("chunk", 5, 1, 25, None), ladder]
         # On a CPU a compilation takes seconds, and the other rows' heads are small or like these.
-        if setup.exhaustive or setup.cuda or self in WHOLE_MODEL or self.model == "bitomm":
+        worth_compiling = self in WHOLE_MODEL or self.model in ("bitomm", "lrpabn")
+        if worth_compiling or setup.exhaustive or setup.cuda:
             stages.append(COMPILED)
         return stages
 

@@ -43,11 +43,15 @@ def added_peak(run: Callable[[], object], cuda: bool = False) -> float:
 
 
 def lean_variants(ranked: list[Variant], backward: bool) -> list[Variant]:
-    """The fastest variant, and the fastest with SDPA, remade to trade time for memory."""
-    eager = [r for r in ranked if r != TORCH_BACKEND and not r.compiled]
-    starts = eager[:1] + [r for r in eager if r.uses_sdpa][:1]
+    """The fastest eager variant, and the fastest with SDPA, changed to trade time for memory: one
+    query and one image at a time, and with `backward`, each chunk made again in that pass."""
+    eager = [variant for variant in ranked if variant != TORCH_BACKEND and not variant.compiled]
+    with_sdpa = [variant for variant in eager if variant.uses_sdpa]
     changes = dict(chunk=1, align_first=False, remake=backward, encoder_compiled=False)
-    return [replace(r, **changes, encoder_chunk=1 if r.encoder_chunk else None) for r in starts]
+    return [
+        replace(variant, **changes, encoder_chunk=1 if variant.encoder_chunk else None)
+        for variant in eager[:1] + with_sdpa[:1]
+    ]
 
 
 def _build(setup: Setup, work: Work, how: str | Variant) -> Run:

@@ -19,8 +19,7 @@ SHORT: list[Work] = [
     Op("tomm", backward=True),
     Op("tomm_distance"),
     Op("gpbp", conv=True),
-    *(work for work in NEAREST if not work.backward),
-    *(row.work for row in TABLE_X),
+    *(work for work in NEAREST if not work.backward and work.shape.name != "DN4 5-shot"),
 ]
 
 

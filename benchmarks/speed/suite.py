@@ -35,7 +35,8 @@ __all__ = ["Suite", "merged", "save", "works"]
 
 Row = dict[str, Any]
 
-HEADLINE = Effort(rounds=7, seconds=3.0, rounds_if_beaten=3)
+SHORT_EFFORT = Effort(rounds=3)
+HEADLINE_EFFORT = Effort(rounds=7, seconds=3.0, rounds_if_beaten=3)
 OPTIONS = ("tiny", "exhaustive", "compile", "quick")
 BEST_FLOAT32 = "best in float32"
 
@@ -121,11 +122,15 @@ class Suite:
     def race(self, work: Work, variants: list[Variant] | None = None) -> Row:
         """Race one row. With `variants`, best PyTorch is sought among them alone."""
         start, setup = time.perf_counter(), self.setup_for(work)
-        headline = work in WHOLE_MODEL and not setup.quick
+        effort = Effort()
+        if variants is not None and not setup.cuda:
+            effort = SHORT_EFFORT
+        elif work in WHOLE_MODEL and not setup.quick:
+            effort = HEADLINE_EFFORT
         result = race(
             setup,
             work,
-            HEADLINE if headline else Effort(),
+            effort,
             variants=variants,
             with_sdpa=work in OPS and work.op == "tomm",
             beside=self._best_float32(work) if work == MIXED_STEP else None,

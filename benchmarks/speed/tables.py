@@ -1,4 +1,4 @@
-"""Results as Markdown, in the form that docs/performance.md has them."""
+"""Results as Markdown."""
 
 import statistics
 from collections import defaultdict

@@ -112,8 +112,9 @@ def graphed(setup: Setup, run: Run) -> Run:
     with torch.backends.cudnn.flags(enabled=True, benchmark=True):
         replay = graphs.capture(step, torch.device(setup.device), warmup=3)
 
-    def replayed(keep_alive: Callable[[], None] = step) -> list[Tensor]:
-        replay()  # it reads the tensors that `step` holds
+    # The graph reads tensors that only `step` holds, so the default argument keeps `step` alive.
+    def replayed(step: Callable[[], None] = step) -> list[Tensor]:
+        replay()
         return results
 
     return replayed
@@ -133,7 +134,8 @@ def interleave(
             break
         if baselines and rounds >= effort.rounds_if_beaten:
             medians = {name: statistics.median(samples[name]) for name in baselines}
-            # One call can be far off, so it takes more to be beaten on one.
-            limit = max(SLOW_SECONDS, min(medians.values()) * (1.5 if rounds < 3 else CLOSE))
+            # A single call can be far off, so in the first rounds the margin is wider.
+            margin = 1.5 if rounds < 3 else CLOSE
+            limit = max(SLOW_SECONDS, margin * min(medians.values()))
             racing = {n: run for n, run in racing.items() if medians.get(n, 0) <= limit}
     return samples

@@ -71,7 +71,7 @@ def test_the_mission_command_prints_rows_first_and_the_chart_last(tmp_path):
     printed = subprocess.run(
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
-    marks = "\nTable IX, ProtoNet", "\nnearest, memory bank", "\nTable X,", "\n### Table IX", "█"
+    marks = "\nTable IX, ProtoNet", "\nnearest, memory bank", "\n### Table IX", "█"
     places = [printed.index(mark) for mark in marks]
     assert places == sorted(places)
     picture = Path(printed.splitlines()[-2].removeprefix("As a picture: "))

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.speed.baselines import best_ops
-from benchmarks.speed.baselines.plain import places
+from benchmarks.speed.baselines.plain import places, refine
 from benchmarks.speed.baselines.variant import Variant, in_chunks, maybe_compiled
 
 
 def _embed(model: nn.Module, maps: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Keys, values, weights and the tokens that they came from, by one product."""
     channels = maps.shape[-1]
-    tokens = model.refine(maps.flatten(1, 2) + model.place(places(maps.shape[1], maps)))
+    tokens = refine(model.refine, maps.flatten(1, 2) + model.place(places(maps.shape[1], maps)))
     tokens = model.norm(tokens.flatten(0, 1)).view_as(tokens)
     both = F.linear(tokens, torch.cat([model.key.weight, model.value.weight]))
     keys, values = F.normalize(both.unflatten(-1, (2, channels)), dim=-1).unbind(2)

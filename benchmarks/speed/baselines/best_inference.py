@@ -135,20 +135,21 @@ def _relationnet(
 
 
 def _lrpabn(
-    model: nn.Module, dtype: torch.dtype
+    model: nn.Module, dtype: torch.dtype, variant: Variant
 ) -> tuple[Callable[..., Tensor], Head, dict[str, Tensor]]:
     relate, positions = model.relate, model.align.map
     u = _cast(_fold(relate.u, relate.u_norm, "weight", "bias"), dtype)
 
     def prepare(support: Tensor) -> Tensor:
         moved = positions(support.mean(1).flatten(1, 2).mT).mT
-        return convolve(moved[:, None], **u)[:, 0] / moved.shape[1]  # [C, n, M]
+        left = convolve(moved[:, None], **u)[:, 0] / moved.shape[1]
+        return left.permute(2, 0, 1).contiguous()  # [M, C, n]
 
     def compare(left: Tensor, query: Tensor, *, v: Tensor, v_bias: Tensor, **w: Tensor) -> Tensor:
-        right = convolve(query, v, v_bias).flatten(1, 2)
-        if torch.compiler.is_compiling():  # fused, the product is never written
-            return _regress((left * right[:, None]).sum(2), **w)
-        return _regress(torch.einsum("cnm,pnm->pcm", left, right), **w)
+        right = best_ops.product(variant, v.flatten(1), query.flatten(0, 2))  # [M, P * n]
+        shift = v_bias[:, None, None] * left.sum(2, keepdim=True)
+        pooled = torch.baddbmm(shift, left, right.unflatten(1, (len(query), -1)).mT)
+        return _regress(pooled.permute(2, 1, 0), **w)
 
     weights = _fold(relate.v, relate.v_norm, "v", "v_bias")
     return prepare, compare, _regressor_weights(model.score) | weights
@@ -159,6 +160,10 @@ def _protonet(prototypes: Tensor, query: Tensor) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
         distances = a.square().sum(1) - 2 * b @ a.T + b.norm(dim=1, keepdim=True).square()
     return distances / -(query.shape[1] * query.shape[2])
+
+
+def _unit_maps(support: Tensor) -> Tensor:
+    return F.normalize(support.flatten(2).float(), dim=-1)
 
 
 def _matchingnet(support: Tensor, query: Tensor) -> Tensor:
@@ -188,6 +193,11 @@ def _unit_rows(x: Tensor) -> Tensor:
     return F.normalize(x, dim=-1).to(x.dtype)
 
 
+def _mean_columns(support: Tensor) -> Tensor:
+    """The class means as [C, c, n], divided by n."""
+    return support.mean(1).flatten(1, 2).mT / (support.shape[2] * support.shape[3])
+
+
 def _pabn(prototypes: Tensor, query: Tensor, **w: Tensor) -> Tensor:
     z = (prototypes.flatten(0, 1) @ query.flatten(1, 2)).view(len(query), len(prototypes), -1)
     return _regress(F.normalize(z * (z.abs() + ROOT_EPSILON).rsqrt(), dim=-1), **w)
@@ -206,14 +216,12 @@ def head(model: nn.Module, dtype: torch.dtype, variant: Variant) -> Head:
         case "relationnet":
             prepare, compare, weights = _relationnet(model, dtype)
         case "lrpabn":
-            prepare, compare, weights = _lrpabn(model, dtype)
+            prepare, compare, weights = _lrpabn(model, dtype, variant)
         case "pabn":
-            prepare = lambda x: x.mean(1).flatten(1, 2).mT / (x.shape[2] * x.shape[3])  # noqa: E731
-            compare, weights = _pabn, _regressor_weights(model.score)
+            prepare, compare, weights = _mean_columns, _pabn, _regressor_weights(model.score)
         case "protonet":
             prepare, compare = partial(torch.mean, dim=1), _protonet
         case "matchingnet":
-            prepare = lambda x: F.normalize(x.flatten(2).float(), dim=-1)  # noqa: E731
-            compare = _matchingnet
+            prepare, compare = _unit_maps, _matchingnet
     bound = bind(compare, _cast(weights, dtype), variant.compiled)
     return lambda support, query: in_chunks(partial(bound, prepare(support)), variant.chunk, query)

@@ -26,16 +26,16 @@ def divisors(count: int) -> list[int]:
 
 
 def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    return scores.topk(k, 1)
+    return scores.max(1, keepdim=True) if k == 1 else scores.topk(k, 1)
 
 
 def _blocks(scores: Tensor, k: int, size: int) -> tuple[Tensor, Tensor]:
     """The k best keys lie in the k blocks with the highest maxima. `amax` is vectorised, and
     `topk`, which isn't, then has few scores to look at."""
     blocks = scores.unflatten(1, (-1, size))
-    chosen = blocks.amax(2).topk(k, 1, sorted=False).indices
+    chosen = _topk(blocks.amax(2), k)[1]
     candidates = blocks.gather(1, chosen[:, :, None].expand(-1, -1, size, -1))
-    values, places = candidates.flatten(1, 2).topk(k, 1)
+    values, places = _topk(candidates.flatten(1, 2), k)
     return values, chosen.gather(1, places // size) * size + places % size
 
 
@@ -132,7 +132,7 @@ def searcher(
             columns.append([torch.cat(each, 2) for each in zip(*found, strict=True)])
         values, *places = (torch.cat(each) for each in zip(*columns, strict=True))
         if run < class_size:
-            values, winners = values.view(len(keys), -1, len(rows)).topk(k, 1)
+            values, winners = _topk(values.view(len(keys), -1, len(rows)), k)
             places = [
                 winners // k * run + place.view(len(keys), -1, len(rows)).gather(1, winners)
                 for place in places

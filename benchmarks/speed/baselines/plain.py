@@ -125,9 +125,18 @@ def places(side: int, like: Tensor) -> Tensor:
     return torch.stack([y, x.abs(), y * y], -1).flatten(0, 1).to(like.dtype)
 
 
+def refine(layer: nn.Module, x: Tensor) -> Tensor:
+    """BiTOMM's layer of self-attention on tokens [N, n, c], with PyTorch's own attention."""
+    attention = layer.self_attn
+    projected = F.linear(layer.norm1(x), attention.in_proj_weight, attention.in_proj_bias)
+    heads = projected.unflatten(-1, (3, attention.heads, -1)).permute(2, 0, 3, 1, 4)
+    x = x + attention.out_proj(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+    return x + layer.linear2(F.gelu(layer.linear1(layer.norm2(x))))
+
+
 def bitomm_parts(model: nn.Module, maps: Tensor) -> tuple[list[Tensor], Tensor]:
     """[N, c, h, h] -> keys and values [N, n, c] with weights [N, n], and a summary [N, c]."""
-    tokens = model.refine(maps.flatten(2).mT + model.place(places(maps.shape[-1], maps)))
+    tokens = refine(model.refine, maps.flatten(2).mT + model.place(places(maps.shape[-1], maps)))
     tokens = model.norm(tokens.flatten(0, 1)).view_as(tokens)
     weights = model.weigh(tokens)[..., 0].float().softmax(-1)
     keys = F.normalize(model.key(tokens), dim=-1) * (model.log_sharpness / 2).exp()

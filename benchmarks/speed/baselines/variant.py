@@ -21,7 +21,7 @@ class Variant:
     dense: bool = False  # U and V as block-diagonal matrices instead of grouped convs
     moments: bool = False  # in training, batch norm from the inputs' moments, which allows chunks
     remake: bool = False  # a chunk's intermediates are made again in the backward pass
-    product: str | None = None  # of `nearest` and shared logits: "gemm", or a 1x1 "conv"
+    product: str | None = None  # a large matrix product as a "gemm", or as a 1x1 "conv"
     select: str | None = None  # of `nearest`: "topk", "blocks" or "tournament"
     rows: int | None = None  # of `nearest`: a tile's query positions
     keys: int | None = None  # and its keys
