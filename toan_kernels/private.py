@@ -81,3 +81,8 @@ def has_hooks(module: nn.Module) -> bool:
 def has_forward_pre_hooks(module: nn.Module) -> bool:
     """Pruning and the older weight and spectral norms set a layer's weight in such a hook."""
     return bool(module._forward_pre_hooks)
+
+
+def stall_gpu(cycles: int) -> None:
+    """Keeps the current stream busy, so that the host can queue work ahead of it."""
+    torch.cuda._sleep(cycles)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from toan_kernels import private
+
 CALLS = 3  # queued together
 CYCLES_A_SECOND = 3e9  # more than any GPU's clock
 
@@ -21,7 +23,7 @@ def device_seconds(call: Callable[[], object], device: torch.device) -> float:
     if device.type != "cuda":
         return on_host
     began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(int(CALLS * on_host * CYCLES_A_SECOND))  # PyTorch has no public way to wait
+    private.stall_gpu(int(CALLS * on_host * CYCLES_A_SECOND))
     began.record()
     for _ in range(CALLS):
         call()
