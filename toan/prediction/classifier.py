@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from toan import record
 from toan.data import Entry, LabelledImage, Sources, labelled_images
 from toan.data.folders import OnError
 from toan.errors import InputError
@@ -26,6 +25,7 @@ from toan.prediction.examples import ExamplePhoto, Examples, as_bytes, relative_
 from toan.prediction.loading import ModelSource
 from toan.prediction.photos import Labelled
 from toan.prediction.scorer import MOST_CALIBRATED, Logits, Method, Scorer, batches
+from toan.runs import record
 from toan.runtime.console import progress_bar
 from toan.runtime.packing import packed_state
 from toan_kernels.backends import Backend

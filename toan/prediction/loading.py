@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from toan import record, runs
+from toan import runs
 from toan.errors import InputError
 from toan.evaluation.accuracy import has_two_steps
 from toan.models import Foreign, Model, as_few_shot, create_model
@@ -15,7 +15,8 @@ from toan.models.encoders import CUSTOM
 from toan.prediction import encoding
 from toan.prediction.encoded import directions
 from toan.prediction.stored import Stored
-from toan.weights import fit
+from toan.runs import record
+from toan.runs.weights import fit
 
 ModelSource = nn.Module | str | os.PathLike[str]
 

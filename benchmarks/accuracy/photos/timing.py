@@ -18,11 +18,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.accuracy.photos.features import EXAMPLES, Store, opened
-from toan import Classifier, record, runs
+from toan import Classifier, runs
 from toan.prediction import stored
 from toan.prediction.encoded import Encoded
 from toan.prediction.examples import ExamplePhoto, Examples
 from toan.prediction.loading import DEFAULT
+from toan.runs import record
 
 SIZES = (250, 5000)  # examples
 PHOTOS = 16  # in a turn
