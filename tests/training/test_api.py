@@ -136,7 +136,8 @@ def test_a_modules_own_loss_and_two_steps_are_used(data, tmp_path):
     assert all(100 < line["loss"] < 102 for line in read_metrics(run.path))
     model.encoded = 0
     result = evaluate(model, data, **EPISODE, episodes=40)
-    assert model.encoded == 2 + 5 * 6  # a probe, and each test image once
+    # A probe, one episode both ways to see that they agree, and each test image once.
+    assert model.encoded == 2 + 2 * 9 + 5 * 6
     whole = evaluate(model, data, **EPISODE, episodes=40, statistics="batch")
     assert result.accuracy == whole.accuracy
 
@@ -164,7 +165,7 @@ def test_a_loaded_model_is_fine_tuned_as_with_init(data, trained, tmp_path):
         runs.read_config(run.path)["init"]["train"] == runs.read_config(trained)["split"]["train"]
     )
     with pytest.warns(UserWarning, match="training classes|chosen on"):
-        assert evaluate(model, data, **EPISODE, episodes=2).training_classes
+        assert evaluate(model, data, **EPISODE, episodes=2, classes="test").training_classes
 
 
 @pytest.mark.parametrize("statistics", ["running", "batch"])
@@ -196,7 +197,7 @@ def test_another_dataset_that_also_counts_from_zero_is_not_the_runs_own(pairs, t
     numbered, model = [(image, int(name[1:])) for image, name in pairs], TwoSteps()
     train(model, numbered, out=tmp_path / "run", **SHORT)
     assert evaluate(model, numbered, **EPISODE, episodes=2).part == "test"
-    with pytest.warns(UserWarning, match="unless the numbers meant other classes"):
+    with pytest.warns(UserWarning, match="count as new"):
         result = evaluate(model, numbered[:36], **EPISODE, episodes=2)
     assert (result.part, result.classes) == ("all", 6)
 

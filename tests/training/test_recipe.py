@@ -59,6 +59,13 @@ def test_augment_flips_crops_and_brightens():
     torch.testing.assert_close(augmented(8, brightness=MASK), images * (1 + JITTER))
 
 
+def test_an_enlarged_crop_repeats_the_images_edge():
+    images = torch.rand(1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    whole = torch.tensor([[0, MIDDLE, MIDDLE, MIDDLE, MASK, MIDDLE, MIDDLE, MIDDLE]])
+    expected = torch.nn.functional.interpolate(images, 24, mode="bilinear")
+    torch.testing.assert_close(augment(images, whole, 24, smallest=0.5), expected)
+
+
 def test_a_batch_of_pretraining_has_the_right_labels(tmp_path):
     """With classes of unequal size."""
     for name, count in [("a", 2), ("b", 7), ("c", 3)]:

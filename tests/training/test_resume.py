@@ -3,6 +3,7 @@
 import errno
 import io
 import itertools
+import json
 import multiprocessing
 import os
 import random
@@ -15,8 +16,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from filelock import FileLock
 
 from tests.training.helpers import (
+    FAST,
+    PAIRS,
     TINY,
     assert_same_training,
     exit_code,
@@ -245,6 +249,91 @@ def test_lost_weights_and_metrics_do_not_stop_a_resume(train, trained, tmp_path)
 def test_one_process_at_a_time(train, stopped):
     with RunWriter(stopped, resume=True):
         train("--resume").fails("another process")
+
+
+def test_a_run_that_ends_while_another_starts_is_not_overwritten(
+    train, trained, tmp_path, monkeypatch
+):
+    """The other command has found the folder empty, and has not yet taken the lock."""
+    acquire, run = FileLock.acquire, tmp_path / "run"
+
+    def acquire_late(*args, **keywords):
+        shutil.copytree(trained, run, dirs_exist_ok=True)
+        return acquire(*args, **keywords)
+
+    monkeypatch.setattr(FileLock, "acquire", acquire_late)
+    train("--seed", 1).fails("already holds a run")
+    assert sorted(snapshot(run).values()) == sorted(snapshot(trained).values())
+
+
+def test_resuming_a_finished_run_leaves_its_weights_file_alone(train, trained, tmp_path):
+    weights = shutil.copytree(trained, tmp_path / "run") / runs.WEIGHTS
+    before = weights.stat().st_ino
+    train("--resume").ok()
+    assert weights.stat().st_ino == before
+
+
+def as_format_1(run):
+    """Take out of a run what format 1 didn't have, and put in what only it had."""
+    config = json.loads((run / runs.CONFIG).read_text()) | {"format": 1}
+    for key in ("multi_shot_weight", "augment", "resize", "val_ways", "val_shots", "val_queries"):
+        del config["training"][key]
+    del config["data"]["reader"], config["data"]["marks"]
+    runs.write_json(run / runs.CONFIG, config)
+    for name in (runs.WEIGHTS, "checkpoint.safetensors"):
+        tensors, notes = runs.read_tensors(run / name)
+        notes.pop("record", None)
+        tensors = {key: t.squeeze() if "log_" in key else t for key, t in tensors.items()}
+        runs.write_tensors(run / name, tensors, notes | {"metrics_bytes": 100})
+
+
+@pytest.mark.parametrize(
+    ("flags", "some_keys"),
+    [
+        (TINY, ["model/score.output.bias", "adam/encoder.backbone.0.conv.weight/exp_avg"]),
+        (
+            FAST,
+            [
+                "pretrain/classifier.1.weight",
+                "pretrain/adam/classifier.1.weight/step",
+                "pretrain/muon/encoder.backbone.0.conv.weight",
+                "muon/score.block1.conv.weight",
+            ],
+        ),
+        (
+            [*PAIRS, "--shots", 2, "--multi-shot-weight", 0],
+            [
+                "classifier/0.running_mean",
+                "adam/classifier.1.weight/exp_avg_sq",
+                "muon/refine.self_attn.in_proj_weight",
+            ],
+        ),
+    ],
+    ids=["paper", "fast", "pairs"],
+)
+def test_a_run_of_format_1_resumes(toan, data, after_episode, tmp_path, flags, some_keys):
+    run = tmp_path / "run"
+    toan("train", data, "--out", tmp_path / "whole", *flags).ok()
+    after_episode(3, lambda step: signal.raise_signal(signal.SIGINT))
+    toan("train", data, "--out", run, *flags).fails("interrupted", status=130)
+    assert runs.read_tensors(run / "checkpoint.safetensors")[0].keys() >= set(some_keys)
+    as_format_1(run)
+    toan("train", data, "--out", run, "--resume", "--device", "cpu").ok()
+    assert_same_training(run, tmp_path / "whole")
+
+
+def test_an_old_run_whose_images_are_now_read_differently_goes_on_and_says_so(toan, data, tmp_path):
+    copy, run = shutil.copytree(data, tmp_path / "copy"), tmp_path / "run"
+    for folder in copy.iterdir():
+        shutil.copy(folder / "0.png", folder / "again.png")
+    toan("train", copy, "--out", run, *TINY, "--episodes", 2).ok()
+    as_format_1(run)
+    config = json.loads((run / runs.CONFIG).read_text())
+    config["data"]["fingerprints"]["train"] = "0" * 64  # it counted the copies too
+    runs.write_json(run / runs.CONFIG, config)
+    resume = ["train", copy, "--out", run, "--resume", "--device", "cpu", "--episodes"]
+    assert "as they are read now" in toan(*resume, 3).ok().err
+    assert "as they are read now" not in toan(*resume, 4).ok().err
 
 
 def train_until_the_disk_fills(args, threads, environment, size, log):

@@ -107,6 +107,11 @@ def test_progress_goes_to_stderr(train):
     assert len(result.out.splitlines()) == 2
 
 
+def test_it_says_what_it_does_before_it_reads_the_data(toan, tmp_path):
+    first_line = toan("train", tmp_path / "nowhere", "--out", tmp_path / "run").err.splitlines()[0]
+    assert "reading the images" in first_line
+
+
 def test_a_line_of_metrics_averages_its_episodes(train, trained, tmp_path):
     train("--log-every", 4, "--save-every", 8).ok()
     each, lines = read_metrics(trained), read_metrics(tmp_path / "run")

@@ -48,7 +48,9 @@ def augment(images: Tensor, random: Tensor, size: int, smallest: float) -> Tenso
     matrix = [width.copysign(flip), zero, x * (1 - width), zero, height, y * (1 - height)]
     shape = [len(images), 3, size, size]
     grid = F.affine_grid(torch.stack(matrix, 1).view(-1, 2, 3), shape, align_corners=False)
-    images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+    # A crop reaches half a pixel past the outer pixels' centres at most. There "reflection" gives
+    # the same as "border", which MPS lacks before PyTorch 2.13.
+    images = F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
     def factor(draw: Tensor) -> Tensor:
         return (1 + JITTER * draw).view(-1, 1, 1, 1)

@@ -23,13 +23,16 @@ class MuonAdam(torch.optim.Optimizer):
     """
 
     def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
+        self.rates: list[Tensor] = []
         super().__init__(groups, {"lr": lr, "muon": False})
-        self.rates = []
-        for group in self.param_groups:
-            device = group["params"][0].device
-            self.rates.append(torch.zeros((), dtype=torch.float32, device=device))
-            for p in group["params"]:
-                self.state[p] = _muon_state(p) if group["muon"] else _adam_state(p)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        # The base class's method is not called, because it imports PyTorch's compiler: seconds.
+        group = self.defaults | param_group
+        self.param_groups.append(group)
+        self.rates.append(torch.zeros((), dtype=torch.float32, device=group["params"][0].device))
+        for p in group["params"]:
+            self.state[p] = _muon_state(p) if group["muon"] else _adam_state(p)
 
     def named_state(self, parameters: Mapping[str, nn.Parameter]) -> dict[str, Tensor]:
         """The state of these parameters, under its names in a checkpoint. Nothing is copied."""

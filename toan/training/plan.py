@@ -128,7 +128,10 @@ def _resumed_model(
     if first_model.is_built_by_user(request):
         request = replace(request, settings=vars(settings) | dict(request.settings))
         model = first_model.users_module(request, backend, recorded["model"].get("image_size"))
-        resuming.check_same_options(request, model.config, recorded, settings)
+        keys = dict(model.config)
+        if recorded["model"].get("class") == "OptimizedModule":  # format 1, of a compiled module
+            keys.pop("class", None)
+        resuming.check_same_options(request, keys, recorded, settings)
         if request.init and not has_checkpoint:
             runs.load_weights(request.init, module_of(model))
     else:

@@ -73,7 +73,7 @@ class RunWriter:
     def __init__(self, run: Path, resume: bool) -> None:
         self.run, self.saved_episode = run, 0
         self._board: Any = None
-        self._weights_episode: int | None = None  # of the weights that this process last wrote
+        self._weights_episode: int | None = None  # of the weights file
         _is_new(run, resume)  # before anything is written into a folder that is not ours
         self._made_folder = not run.exists()
         run.mkdir(parents=True, exist_ok=True)
@@ -114,6 +114,8 @@ class RunWriter:
         with self._writing():
             runs.write_json(self.run / runs.CONFIG, config)
             self._cut_metrics(episode)
+            with suppress(InputError):  # a missing or damaged file is written again
+                self._weights_episode = runs.read_weights(self.run)[1].get("episode")
             if episode < self._settings["episodes"]:
                 self._board = _tensorboard(self.run / TENSORBOARD, first_step=episode + 1)
 
@@ -141,7 +143,7 @@ class RunWriter:
     ) -> None:
         """`weights` are the best so far, or the last if there has been no validation."""
         episode = progress.best_episode or progress.episode
-        if episode == self._weights_episode:
+        if episode == self._weights_episode:  # left as it is, since runs know it by its digest
             return
         notes = {"episode": episode, "val_accuracy": progress.best_accuracy}
         shape = self._settings["ways"], self._settings["shots"], self._settings["queries"]
