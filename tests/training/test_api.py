@@ -197,8 +197,9 @@ def test_another_dataset_that_also_counts_from_zero_is_not_the_runs_own(pairs, t
     numbered, model = [(image, int(name[1:])) for image, name in pairs], TwoSteps()
     train(model, numbered, out=tmp_path / "run", **SHORT)
     assert evaluate(model, numbered, **EPISODE, episodes=2).part == "test"
+    others = [(image.rotate(90), label) for image, label in numbered[:36]]
     with pytest.warns(UserWarning, match="count as new"):
-        result = evaluate(model, numbered[:36], **EPISODE, episodes=2)
+        result = evaluate(model, others, **EPISODE, episodes=2)
     assert (result.part, result.classes) == ("all", 6)
 
 

@@ -71,8 +71,10 @@ def test_kill_9_at_every_moment(toan, data, trained, tmp_path):
         shutil.rmtree(run)
         if code == 0:
             break
-    # Two moments for the configuration, one for each line of metrics, five for each save.
-    assert moment == 2 + 8 + 5 * 4
+    # Two moments for the configuration, one for each line of metrics, three for each save, and
+    # two for each change of the weights: at episodes 2 and 4, and at 8 if it validates better.
+    changes = 3 if runs.read_weights(trained)[1]["episode"] == 8 else 2
+    assert moment == 2 + 8 + 3 * 4 + 2 * changes
 
 
 @pytest.fixture
@@ -319,7 +321,10 @@ def test_a_run_of_format_1_resumes(toan, data, after_episode, tmp_path, flags, s
     assert runs.read_tensors(run / "checkpoint.safetensors")[0].keys() >= set(some_keys)
     as_format_1(run)
     toan("train", data, "--out", run, "--resume", "--device", "cpu").ok()
-    assert_same_training(run, tmp_path / "whole")
+    for name in (runs.WEIGHTS, "checkpoint.safetensors"):
+        ours, theirs = (runs.read_tensors(r / name)[0] for r in (run, tmp_path / "whole"))
+        ours = {key: t.view_as(theirs[key]) for key, t in ours.items()}
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_an_old_run_whose_images_are_now_read_differently_goes_on_and_says_so(toan, data, tmp_path):

@@ -67,7 +67,7 @@ def unpack(name: str, tensors: Mapping[str, Tensor]) -> Any:
 
 def packed_state(module: nn.Module) -> dict[str, Tensor]:
     """`module.state_dict()`, with any extra state packed. Weights are not copied."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, value in module.state_dict().items():
         tensors |= {name: value} if isinstance(value, Tensor) else pack(f"{name}/json", value)
     return tensors

@@ -4,7 +4,7 @@ An objective's `forward` takes a batch and returns the loss and the accuracy. Th
 `forward` because DistributedDataParallel wraps no other method.
 """
 
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -108,7 +108,7 @@ class CrossEntropyEpisodes(Episodes):
 class AfterPretraining(CrossEntropyEpisodes):
     """The fast recipe's second stage, in which the encoder keeps its running statistics."""
 
-    def train(self, mode: bool = True) -> Self:
+    def train(self, mode: bool = True) -> "AfterPretraining":
         super().train(mode)
         if isinstance(self.model, FewShotModel):
             # A small episode's batch statistics are far from the running ones that testing uses.

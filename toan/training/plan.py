@@ -62,11 +62,12 @@ def plan_new_run(request: Request, backend: str, device: torch.device, processes
     settings.check(processes)
     train, val = _samplers(catalog, images, settings, model)
 
-    config = {
+    config: dict[str, Any] = {
         "format": runs.FORMAT,
         "model": model.config,
         "training": asdict(settings),
-        "data": {"name": catalog.name, "cropped": catalog.cropped, **_describe_images(images)},
+        "data": {"name": catalog.name, "cropped": catalog.cropped}
+        | _describe_images(images, data.READER),
         "split": {"source": split.source, "seed": split_seed}
         | {part: list(getattr(split, part)) for part in data.PARTS},
     }
@@ -96,9 +97,13 @@ def plan_resumed_run(
     resuming.check_same_functions(request.functions.given(), recorded.get("functions", []))
 
     split = runs.recorded_split(recorded)
-    catalog = data.open_dataset(
+    opened = data.open_dataset(
         request.data, recorded["data"]["cropped"], request.split or split.folder
     )
+    reader = recorded["data"].get("reader", 1)
+    catalog = data.as_first_named(opened, [*split.train, *split.val, *split.test], reader)
+    if catalog is opened:  # otherwise the run's class names remain those of its first reader
+        reader = data.READER
     if request.split is not None:
         requested = data.resolve_split(catalog, request.split, runs.split_seed(recorded))
         resuming.check_same_split(requested, split)
@@ -111,7 +116,7 @@ def plan_resumed_run(
     settings.check(processes)
     config = recorded | {
         "training": recorded["training"] | asdict(settings),
-        "data": recorded["data"] | _describe_images(images),
+        "data": recorded["data"] | _describe_images(images, reader),
     }
     return Plan(config, settings, model, *_samplers(catalog, images, settings, model))
 
@@ -212,11 +217,11 @@ def _samplers(
     return train, sampler("val", images["val"].centre(model.image_size), ways, shots, queries)
 
 
-def _describe_images(images: Mapping[str, ImageSet]) -> dict[str, Any]:
+def _describe_images(images: Mapping[str, ImageSet], reader: int) -> dict[str, Any]:
     return {
         "fingerprints": {part: image_set.fingerprint for part, image_set in images.items()},
         "marks": {part: image_set.marks() for part, image_set in images.items()},
-        "reader": data.READER,
+        "reader": reader,
     }
 
 
