@@ -1,4 +1,4 @@
-"""Fused TOMM and GPBP ops for PyTorch: Triton on GPUs, C++ SIMD on CPUs.
+"""Fused TOMM, GPBP and nearest-neighbour ops for PyTorch: Triton on GPUs, C++ SIMD on CPUs.
 
 The names in `__all__` are the public interface. `toan` also builds on those of `nn` and `backends`.
 """

@@ -3,8 +3,8 @@
 A function has its op's name, and `inputs.py` gives the shapes.
 """
 
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -41,35 +41,44 @@ def tomm(x: Attention) -> Tensor:
         dropout = kept(x).to(logits.dtype) / (1 - x.dropout_p)
         factors = dropout if factors is None else factors * dropout
 
-    def align(supports: slice, ways: int) -> Tensor:
+    def align(
+        ways: int, logits: Tensor, factors: Tensor | None, value: Tensor, key_mask: Tensor | None
+    ) -> Tensor:
         """The prototypes of classes that share these supports equally."""
-        scores = logits[..., supports, :].unflatten(3, (ways, -1))  # [B, P, n, C, K, m]
+        scores = logits.unflatten(3, (ways, -1))  # [B, P, n, C, K, m]
         if x.joint:
             weights = scores.flatten(-2).softmax(-1).reshape(scores.shape)
-        elif x.key_mask is None:
+        elif key_mask is None:
             weights = scores.softmax(-1) / scores.shape[-2]
         else:  # a wholly masked shot counts as absent
-            present = x.key_mask[:, supports].any(-1).unflatten(1, (ways, -1))  # [B, C, K]
+            present = key_mask.any(-1).unflatten(1, (ways, -1))  # [B, C, K]
             shots = present.sum(-1).clamp_min(1)
             weights = scores.softmax(-1) / shots[:, None, None, :, None, None]
         if factors is not None:
-            weights = weights * factors[..., supports, :].unflatten(3, (ways, -1))
-        values = value[:, supports].unflatten(1, (ways, -1))
+            weights = weights * factors.unflatten(3, (ways, -1))
+        values = value.unflatten(1, (ways, -1))
         return torch.einsum("bpitkj,btkjc->bptic", weights.to(values), values)
 
     if x.shots:
-        return align(slice(None), x.ways)
-    return torch.cat([align(slice(*ends), 1) for ends in _class_ends(x)], 2)
+        return align(x.ways, logits, factors, value, x.key_mask)
+    classes = zip(
+        _by_class(x, logits, 3),
+        _by_class(x, factors, 3),
+        _by_class(x, value, 1),
+        _by_class(x, x.key_mask, 1),
+        strict=True,
+    )
+    return torch.cat([align(1, *parts) for parts in classes], 2)
 
 
-def _class_ends(x: Attention | Search) -> Iterable[tuple[int, int]]:
-    """Each class's first support, and the one after its last."""
+def _by_class(x: Attention | Search, tensor: Tensor | None, axis: int) -> Sequence[Any]:
+    """Each class's part of the tensor, which has the supports on this axis."""
     if torch.jit.is_tracing():
         raise RuntimeError(
             "the reference back end reads labels on the host, so a trace would keep these labels "
             'for every input: trace backend="auto" or "torch"'
         )
-    return pairwise(x.offsets.tolist())
+    return [None] * x.ways if tensor is None else tensor.split(x.offsets.diff().tolist(), axis)
 
 
 def kept(x: Attention, first_query: int | Tensor = 0) -> Tensor:
@@ -114,10 +123,10 @@ def nearest(x: Search) -> tuple[Tensor, Tensor]:
             scores = torch.einsum("bpid,bsjd->bpisj", query, key)
     mask = torch.ones_like(key[..., 0], dtype=torch.bool) if x.key_mask is None else x.key_mask
 
-    def best(supports: slice, ways: int) -> tuple[Tensor, Tensor]:
+    def best(ways: int, scores: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The results of classes that share these supports equally."""
-        candidates = scores[..., supports, :].unflatten(3, (ways, -1)).flatten(-2)
-        present = mask[:, None, None, supports].unflatten(3, (ways, -1)).flatten(-2)
+        candidates = scores.unflatten(3, (ways, -1)).flatten(-2)
+        present = mask[:, None, None].unflatten(3, (ways, -1)).flatten(-2)
         # With k absent keys more, there are always k to take.
         candidates, present = F.pad(candidates, (0, x.k)), F.pad(present, (0, x.k))
         candidates = candidates.masked_fill(~present, -torch.inf)  # [B, P, n, C, keys]
@@ -127,9 +136,9 @@ def nearest(x: Search) -> tuple[Tensor, Tensor]:
         return values.transpose(2, 3), indices.transpose(2, 3)
 
     if x.shots:
-        return best(slice(None), x.ways)
-    classes = [best(slice(*ends), 1) for ends in _class_ends(x)]
-    values, indices = zip(*classes, strict=True)
+        return best(x.ways, scores, mask)
+    classes = zip(_by_class(x, scores, 3), _by_class(x, mask, 1), strict=True)
+    values, indices = zip(*(best(1, *parts) for parts in classes), strict=True)
     return torch.cat(values, 2), torch.cat(indices, 2)
 
 

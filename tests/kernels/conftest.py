@@ -58,7 +58,7 @@ def _fixture(targets):
             monkeypatch.setattr(chunks, "GPU_ELEMENTS", 1)
             monkeypatch.setattr(nearest, "CPU_ELEMENTS", 2**11)
             monkeypatch.setattr(nearest, "GPU_ELEMENTS", 2**11)
-            monkeypatch.setattr(nearest, "GROUP", 2)
+            monkeypatch.setattr(nearest, "SMALLEST_GROUP", 2)
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
         before = matmul.allow_tf32, cudnn.allow_tf32
         matmul.allow_tf32 = cudnn.allow_tf32 = target.tf32

@@ -1,5 +1,6 @@
 """`nearest`: the right keys in the right order, their scores and their gradients."""
 
+import random
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 import torch
 
 import toan_kernels as tk
+from toan_kernels.inputs import Search
+from toan_kernels.torch import nearest_backward, nearest_forward
 
 from .accuracy import assert_same_bits, assert_within_bounds, check, differentiate, relative_error
 from .cases import Case
@@ -68,8 +71,11 @@ def test_the_reference_is_a_sort_of_each_classs_keys(metric):
 @metrics
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 def test_values_indices_and_gradients(target, metric, shape):
+    check_indices_too(target, Case("nearest", metric=metric, **shape))
+
+
+def check_indices_too(target, case):
     """The inputs lie on a grid, so every score is exact in every type, and ties are common."""
-    case = Case("nearest", metric=metric, **shape)
     check(target, case)
     tensors = target.place(case.tensors())
     got, truth = (
@@ -183,3 +189,37 @@ def test_float64_passes_gradcheck(metric):
 
     assert torch.autograd.gradcheck(values, leaves, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(values, leaves, fast_mode=True)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_shapes(each, seed):
+    rng = random.Random(seed)
+    for _ in range(1 if each.interpreted else 8):
+        ways = rng.randint(1, 4)
+        labels = [*range(ways), *rng.choices(range(ways), k=rng.randint(0, 3))]
+        case = Case(
+            "nearest",
+            lead=rng.choice([(), (3,)]),
+            ways=ways,
+            labels=rng.choice([None, tuple(rng.sample(labels, len(labels)))]),
+            size=(rng.randint(1, 3), rng.randint(1, 5)),
+            key_size=(rng.randint(1, 12), rng.randint(1, 12)),
+            key_channels=rng.randint(1, 20),
+            mask=rng.random() < 0.5,
+            k=rng.choice([1, 2, 3, 8, 9, 17]),
+            metric=rng.choice(["dot", "euclidean"]),
+        )
+        print(case)
+        check_indices_too(each, case)
+
+
+@pytest.mark.parametrize(
+    "offsets", [[0, 0, 4], [0, 4, 4], [1, 2, 3], [4, 4, 4], [0, 0, 0]], ids=str
+)
+def test_unchecked_labels_keep_the_torch_back_end_in_bounds(offsets):
+    """A CUDA graph's labels are never checked. On the CPU, an index out of bounds would raise."""
+    query, key = torch.randn(2, 1, 3, 4), torch.randn(2, 4, 5, 4)
+    x = Search(query, key, torch.tensor(offsets, dtype=torch.int32), None, 0, 3, euclidean=True)
+    values, indices = nearest_forward(x)
+    gradients = nearest_backward(x, indices, torch.ones_like(values))
+    assert all(gradient.isfinite().all() for gradient in gradients)

@@ -13,7 +13,7 @@ from .cases import Case
 def prototype(query, keys, values, softmax, scale):
     """Eq. 6 for one query and the shots of one class, each a matrix [channels, positions].
 
-    A masked position is left out of its matrix, and a sum over no positions is 0.
+    A masked position is left out of its matrix, and a shot with no position left is absent.
     """
     if softmax == "joint":
         keys, values = [torch.cat(keys, 1)], [torch.cat(values, 1)]
@@ -21,7 +21,8 @@ def prototype(query, keys, values, softmax, scale):
     for key, value in zip(keys, values, strict=True):
         weights = torch.exp(query.T @ key * (len(query) ** -0.5 if scale is None else scale))
         aligned.append((weights / weights.sum(1, keepdim=True) @ value.T).T)
-    return sum(aligned) / len(aligned)
+    present = [key for key in keys if key.numel()]
+    return sum(aligned) / max(len(present), 1)
 
 
 def relation(a, b, u, v, u_bias, v_bias, groups):

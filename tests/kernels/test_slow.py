@@ -183,7 +183,7 @@ def test_cpu_training_from_an_installation(request, tmp_path, source):
     assert list(tmp_path.glob("run/*.safetensors"))
 
 
-# What runs under the other PyTorch and its own Triton: a `-k` expression, and files of tests/kernels.
+# What runs under the other PyTorch: a `-k` expression, and files of tests/kernels.
 UNDER_ANOTHER_PYTORCH = [
     ("cpu or torch-", "accuracy attention autograd modules threads"),
     ("not triton", "nearest ordinary_use torch_backend tracing transforms"),

@@ -116,6 +116,16 @@ def test_a_trace_follows_other_labels_or_refuses(op, backend):
         trace(torch.tensor([0, 1, 2, 2]))
 
 
+@tracer_warnings
+@backends
+@pytest.mark.parametrize("change", [dict(ways=1, shots=2), dict(key_channels=8)], ids=str)
+def test_a_trace_refuses_the_sizes_that_it_has_fixed(backend, change):
+    case = Case("tomm", shots=1, key_size=(9, 9))
+    trace = saved_trace(Call(case, backend), FLOAT32.place(case.tensors()))
+    with pytest.raises(RuntimeError, match="unflatten"):
+        trace(FLOAT32.place(replace(case, **change).tensors()))
+
+
 class Layers(nn.Module):
     """Every op of the modules."""
 

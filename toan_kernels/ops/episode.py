@@ -74,6 +74,9 @@ def lay_out(
     value = None if value is None else operand("value", value, query)
     counts = _check_supports(key, value, key_mask, axes, width, labelled=labels is not None)
 
+    if torch.jit.is_tracing():  # it records the default scale, and the branches on the shots
+        key = _fix_size(key, -1 if axes.tokens else -3)
+        key = key if labels is not None else _fix_size(key, len(lead) + 1)
     supports = math.prod(counts)
     key = axes.flatten(key, supports, backend)
     value = None if value is None else axes.flatten(value, supports, backend)
@@ -92,6 +95,11 @@ def lay_out(
 
     query = axes.flatten(query, queries, backend)
     return Episode(query, key, key if value is None else value, offsets, key_mask, shots), axes
+
+
+def _fix_size(tensor: Tensor, axis: int) -> Tensor:
+    """The same tensor, through an op that makes a trace raise if this axis has another size."""
+    return tensor.unflatten(axis, (int(tensor.shape[axis]),))
 
 
 def _check_supports(

@@ -17,7 +17,8 @@ from toan_kernels.torch.classes import classes_of
 CPU_ELEMENTS = 2**20
 GPU_ELEMENTS = 2**21
 TILE_ROWS = 256  # a product with fewer rows than this mostly waits for its keys to be read
-GROUP = 32  # neighbouring keys, whose highest score stands for them all in a first selection
+# A group is neighbouring keys, whose highest score stands for them all in a first selection.
+SMALLEST_GROUP, LARGEST_GROUP = 8, 32
 FEW = 8  # up to this k, taking the maximum k times is faster than sorting
 NOISE = 2**-48  # a squared distance below this share of |q|² is lost in the rounding of float64
 SORT_COST = 8  # temporary elements for each candidate that is sorted
@@ -129,15 +130,16 @@ def _negative_distances(rows: Tensor, keys: Tensor) -> Tensor:
 def _top_of_many(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """As `_top`, but faster on long rows: the k best keys lie in the k best groups."""
     length = scores.shape[-1]
-    if length < 4 * GROUP * k:
+    group = min(length // (4 * k), LARGEST_GROUP)  # so at most a quarter of the keys are read twice
+    if group < SMALLEST_GROUP:
         return _top(scores, k)
-    whole = length - length % GROUP
-    highest = scores[..., :whole].unflatten(-1, (-1, GROUP)).amax(-1)
+    whole = length - length % group
+    highest = scores[..., :whole].unflatten(-1, (-1, group)).amax(-1)
     best, groups = _top(highest, k)
     groups, order = groups.sort(-1)
     # Where fewer than k groups have a key left, `_top` may name a group twice.
-    unused = (best == -torch.inf).gather(-1, order).repeat_interleave(GROUP, -1)
-    members = (groups[..., None] * GROUP + torch.arange(GROUP, device=scores.device)).flatten(-2)
+    unused = (best == -torch.inf).gather(-1, order).repeat_interleave(group, -1)
+    members = (groups[..., None] * group + torch.arange(group, device=scores.device)).flatten(-2)
     rest = torch.arange(whole, length, device=scores.device).expand(*scores.shape[:-1], -1)
     candidates = scores.gather(-1, members).masked_fill_(unused, -torch.inf)
     best, order = _top(torch.cat([candidates, scores[..., whole:]], -1), k)
