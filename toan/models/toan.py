@@ -85,7 +85,7 @@ def fused_logits(
     query = channels_last(query[..., : score.used_side, : score.used_side])
     embedded_query, key = align.embed(query, support)
     weights: dict[str, Any] = relate.folded() | score.first_conv()
-    convolved = tomm_gpbp(  # Eq. 4 in one pass, which writes no prototype either
+    pooled = tomm_gpbp(  # Eq. 4 in one pass, which writes no prototype either
         embedded_query,
         key,
         support,
@@ -94,6 +94,7 @@ def fused_logits(
         ways=ways,
         softmax=align.softmax,
         backend=align.backend,
+        conv_pool=True,
         **weights,
     )
-    return score.finish(convolved)
+    return score.finish_pooled(pooled)
