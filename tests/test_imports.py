@@ -26,7 +26,7 @@ LAYERS = [
 ROW = {part: row for row, parts in enumerate(LAYERS) for part in parts}
 
 FOR_THE_MODEL = {
-    "toan_kernels": toan_kernels.__all__,
+    "toan_kernels": [None, *toan_kernels.__all__],  # None is the package itself
     "toan_kernels.nn": [
         *("TOMM", "GPBP", "Embedding", "ConvBlock"),
         *("is_plain", "conv_norm", "conv3x3", "at_least_float32"),

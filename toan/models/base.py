@@ -1,6 +1,6 @@
 """The base class of every model: it checks and encodes an episode, then calls `logits`."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -41,7 +41,7 @@ class FewShotModel(nn.Module):
     builtin_name: ClassVar[str]
     _arguments: dict[str, Any]
 
-    def __new__(cls, *args: Any, **keywords: Any) -> Self:
+    def __new__(cls, *args: Any, **keywords: Any) -> Any:
         """Notes the constructor's arguments for `config`, so that no subclass has to."""
         model = super().__new__(cls)
         model._arguments = constructor_arguments(cls, args, keywords)

@@ -69,11 +69,17 @@ class Encoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
             return self._features(images)
-        pixels = CPU_PIXELS if images.is_cpu else GPU_PIXELS
+        pixels = self._cpu_pixels() if images.is_cpu else GPU_PIXELS
         calls = math.ceil(len(images) / max(1, pixels // self.image_size**2))
         if calls == 1 or not can_cut(self.backbone):
             return self._features(images)
         return torch.cat([self._features(part) for part in images.tensor_split(calls)])
+
+    def _cpu_pixels(self) -> int:
+        """A narrow backbone has few weights to prepare at each call, so unless there are many
+        threads to feed, smaller calls are as fast and take less memory."""
+        narrow = self.feature_shape[0] <= 64
+        return CPU_PIXELS // 2 if narrow and torch.get_num_threads() <= 4 else CPU_PIXELS
 
     def _features(self, images: Tensor) -> Tensor:
         x = torch.addcmul(-self.mean / self.std, images.to(self.std.dtype), 1 / self.std)

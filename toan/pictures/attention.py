@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toan.data import Source, Sources, each_image
 from toan.errors import InputError
 from toan.models import Model
 from toan.pictures.canvas import SHOWN_PIXELS, image_grid, show
 from toan.prediction import photos
 from toan.prediction.loading import ModelSource, open_model
-from toan.prediction.photos import Source, Sources
 from toan_kernels import TOMM, tomm
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ def plot_alignment(model: ModelSource, support: Sources, queries: Sources) -> Fi
     rows, columns = _few("support", support), _few("queries", queries)
     query, key = _embed(model, columns, rows)
     side, margin = query.shape[-1], _margin(model)
-    seen = _read(rows, model.image_size)[..., margin : -margin or None, margin : -margin or None]
+    inside = slice(margin, model.image_size - margin)
+    seen = _read(rows, model.image_size)[..., inside, inside]
     colours = F.adaptive_avg_pool2d(seen, side)
     aligned = tomm(query, key[:, None], colours[:, None]).clamp(0, 1)  # [P, S, 3, h, w]
 
@@ -98,7 +99,7 @@ def _is_point(point: object) -> bool:
 
 
 def _few(name: str, images: Sources, most: int = MAX_IMAGES) -> list[Source]:
-    found = list(photos.each_image(images))
+    found = list(each_image(images))
     if not 0 < len(found) <= most:
         raise InputError(f"{name} has {len(found)} images, and this picture takes 1 to {most}")
     return found
@@ -115,9 +116,9 @@ def _embed(
     """The attention's query and key (Eq. 5), as float32 on the CPU."""
     align = getattr(model, "align", None)
     if not isinstance(align, TOMM):
+        name = model.config.get("class", model.config["name"])
         raise InputError(
-            f"this picture shows TOMM, which {model.config['name']} doesn't have; "
-            "use toan or a +tomm model"
+            f"this picture shows TOMM, which {name} doesn't have; use toan or a +tomm model"
         )
     features = (
         model.encode(_read(x, model.image_size).to(model.device)) for x in (queries, support)
