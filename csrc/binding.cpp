@@ -3,8 +3,9 @@
 #include <pybind11/pybind11.h>
 
 #include <string>
+#include <type_traits>
 
-#include "kernels.h"
+#include "fields.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -26,11 +27,6 @@ const char* dtype_of(std::int32_t*) { return "int32"; }
 const char* dtype_of(std::int64_t*) { return "int64"; }
 const char* dtype_of(bool*) { return "bool"; }
 
-template <class T>
-void read(py::handle source, T& value) {
-  value = source.cast<T>();
-}
-
 // Borrows a tensor's memory and never converts: a copy would swallow a kernel's output.
 template <class T>
 void read(py::handle source, Array<T>& array) {
@@ -44,57 +40,24 @@ void read(py::handle source, Array<T>& array) {
     throw py::type_error(std::string("a kernel expected a contiguous CPU tensor of ") +
                          dtype_of(array.data));
   array.data = reinterpret_cast<T*>(source.attr("data_ptr")().cast<std::uintptr_t>());
-  for (std::size_t i = 0; i < shape.size(); ++i) read(shape[i], array.shape[i]);
+  for (std::size_t i = 0; i < shape.size(); ++i) array.shape[i] = py::cast<Index>(shape[i]);
 }
 
-// Reads each field by its name, from a dict that must have no others. None is a struct of zeros.
-struct Fields {
-  py::handle source;
-  std::size_t count = 0;
-
-  template <class T>
-  Fields& operator()(const char* name, T& field) {
-    if (source.is_none()) return *this;
-    read(source[name], field);
-    ++count;
-    return *this;
-  }
-
-  void end() const {
-    if (!source.is_none() && count != py::len(source))
-      throw py::type_error("a kernel's struct got a field that binding.cpp doesn't read");
-  }
-};
-
-// READ(F(a) F(b)) reads x.a and x.b from `source`.
-#define F(name) (#name, x.name)
-#define READ(fields) Fields{source} fields.end()
-
+// A struct comes from a dict of exactly its fields. None leaves it as zeros.
 template <class T>
-void read(py::handle source, Attention<T>& x) {
-  READ(F(query) F(key) F(value) F(offsets) F(key_mask) F(seed) F(joint) F(scale) F(dropout_p)
-           F(keep));
+void read(py::handle source, T& value) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    value = source.cast<T>();
+  } else if (!source.is_none()) {
+    std::size_t count = 0;
+    for_fields(value, [&](const char* name, auto& field) {
+      read(source[name], field);
+      ++count;
+    });
+    if (count != py::len(source))
+      throw py::type_error("a kernel's struct got a field that fields.h doesn't read");
+  }
 }
-
-template <class T>
-void read(py::handle source, AttentionGradients<T>& x) {
-  READ(F(query) F(key) F(value));
-}
-
-void read(py::handle source, Search& x) {
-  READ(F(query) F(key) F(first_row) F(first_key) F(offsets) F(key_mask) F(batch_rows) F(batch_keys)
-           F(query_area) F(key_area) F(k) F(euclidean));
-}
-
-void read(py::handle source, Bilinear& x) {
-  READ(F(query) F(weights) F(transposed) F(biases) F(group_inputs) F(group_outputs) F(groups));
-}
-
-void read(py::handle source, BilinearGradients& x) {
-  READ(F(prototypes) F(query) F(weights) F(biases) F(conv));
-}
-
-void read(py::handle source, Conv& x) { READ(F(weights) F(bias) F(padding) F(slope) F(pool)); }
 
 template <class T>
 T argument(py::handle source) {

@@ -8,18 +8,26 @@
 // margins below k other estimates. Centring keeps the margin small for features that are all alike.
 #pragma once
 
-#include "nearest/best.h"
 #include "nearest/codes.h"
 #include "nearest/layout.h"
 
 namespace toan {
 namespace {
 
-constexpr Index kGroup = kTileRows;  // keys of a register tile, which leaves their best estimate
+// A group is the keys of one register tile. Only its two best estimates for each row leave the
+// registers, and the lowest bits of an estimate say which member's it is.
+constexpr Index kGroup = kTileRows;
+constexpr std::uint32_t kMemberBits = 7;
 
-// Encoded keys of one class.
+constexpr Index kMostEstimatedK = 32;  // for a larger k, only scores found earlier rule keys out
+
+constexpr float kFarFromOverflow = 1e36f;  // rows whose scores could exceed this are not filtered
+constexpr float kLowestThreshold = -1e37f, kNoKey = -1e38f;  // −∞ has no bits to spare for a member
+
+// Encoded keys of one class. Member r of group g is key r · groups + g: neighbouring positions of
+// an image match alike, and would hide each other in one group.
 struct EncodedKeys {
-  Index first, groups;  // the first slot; the last group is filled up with estimates of −∞
+  Index first, groups;  // the first slot; the last slots may hold no key
   float length, error;  // the greatest among them, or NaN
 };
 
@@ -39,8 +47,8 @@ class Filter {
         row_words_(arena.take(kLanes * padded_depth_)),
         query_words_(arena.take(padded_depth_ * kTile)),
         strips_(arena.take<Strip>(kTile / kLanes)),
-        estimates_(arena.take(round_up(longest, kGroup) * kTile)),
-        group_best_(arena.take(ceil_div(longest, kGroup) * kTile)) {}
+        best_(arena.take(ceil_div(longest, kGroup) * kTile)),
+        second_(arena.take(ceil_div(longest, kGroup) * kTile)) {}
 
   // Forgets all keys, and takes the centres from a sample. Any centre gives the same results.
   void begin(Range rows, Index first_key, const std::int32_t* keys, Index count) {
@@ -66,7 +74,7 @@ class Filter {
       store(key_terms_ + first + i, in_.euclidean ? -x.squared : x.along);
       length = pool_max(length, x.length), error = pool_max(error, x.error);
     }
-    for (Index i = count; i < slots; ++i) key_terms_[first + i] = -__builtin_inff();
+    for (Index i = count; i < slots; ++i) key_terms_[first + i] = kNoKey;
     used_ += slots;
     return {first, slots / kGroup, greatest_lane(length), greatest_lane(error)};
   }
@@ -98,8 +106,8 @@ class Filter {
     }
   }
 
-  // Calls visit(group, rows) with each group's mask of the rows that may have a match in it;
-  // `passes` then tells which of its keys. `floors` holds each row's k-th best score, or NaN.
+  // Calls visit(group, one, any) with two masks of rows: those that may match only the group's
+  // `best_member`, and those that may match any. `floors` has each row's k-th best score, or NaN.
   // Returns the mask of the rows that it leaves to an exhaustive search instead.
   template <class Visit>
   std::uint64_t select(EncodedKeys keys, const float* floors, Visit visit) {
@@ -112,21 +120,19 @@ class Filter {
     std::uint64_t left = 0;
     for (lane = 0; lane < lanes; lane += kLanes)
       left |= std::uint64_t(set_thresholds(keys, lane, load(floors + lane))) << lane;
-    const std::uint64_t real_rows = ~std::uint64_t(0) >> (kTile - rows_);
+    const std::uint64_t real_rows = first_bits(rows_);
     const std::uint64_t filtered = real_rows & ~left;
     for (Index group = 0; filtered && group < keys.groups; ++group) {
-      std::uint64_t rows = 0;
-      UNROLL for (Index i = 0; i < kTile; i += kLanes) {
-        const Vec best = load(group_best_ + group * kTile + i);
-        rows |= std::uint64_t(lanes_not_below(best, load(thresholds_ + i))) << i;
-      }
-      visit(group, rows & filtered);
+      const std::uint64_t some = passing(best_ + group * kTile) & filtered;
+      if (!some) continue;
+      const std::uint64_t several = passing(second_ + group * kTile) & filtered;
+      visit(group, some & ~several, several);
     }
     return real_rows & left;
   }
 
-  INLINE bool passes(Index key, Index row) const {
-    return estimates_[key * kTile + row] >= thresholds_[row];
+  INLINE Index best_member(Index group, Index row) const {
+    return bits_of(best_ + group * kTile + row) & kMemberBits;
   }
 
  private:
@@ -143,12 +149,20 @@ class Filter {
   float *const key_words_, *const key_steps_, *const key_terms_;
   float *const row_words_, *const query_words_;
   Strip* const strips_;
-  float *const estimates_, *const group_best_;  // [key, row] and [group, row]
+  float *const best_, *const second_;  // estimates, [group, row]
   float thresholds_[kTile] = {};
   float key_centre_length_ = 0, query_centre_length_ = 0;
   Index used_ = 0, rows_ = 0;
 
   float gain() const { return in_.euclidean ? 2 : 1; }
+
+  // The mask of the rows whose estimates reach their thresholds.
+  INLINE std::uint64_t passing(const float* estimates) const {
+    std::uint64_t rows = 0;
+    UNROLL for (Index i = 0; i < kTile; i += kLanes)
+      rows |= std::uint64_t(lanes_not_below(load(estimates + i), load(thresholds_ + i))) << i;
+    return rows;
+  }
 
   // The rows' words are panels [word, row], each as wide as a register tile.
   float* query_word(Index word, Index row) const {
@@ -180,15 +194,15 @@ class Filter {
     return length_of(splat(dot(mean, mean)))[0];
   }
 
-  // Writes the estimates of kVectors vectors of rows, less the rows' own terms.
+  // Writes each group's two best estimates for kVectors vectors of rows, less the rows' own terms.
   template <int kVectors>
   __attribute__((noinline)) void estimate(EncodedKeys keys, Index lane) const {
-    const Index depth = depth_;
+    const Index depth = depth_, groups = keys.groups;
     const Strip* strips = strips_ + lane / kLanes;
     const float *panel = query_word(0, lane), *words = key_words_ + keys.first * depth;
     const float *steps = key_steps_ + keys.first, *terms = key_terms_ + keys.first;
-    float *estimates = estimates_ + lane, *group_best = group_best_ + lane;
-    for (Index group = 0; group < keys.groups; ++group) {
+    float *bests = best_ + lane, *seconds = second_ + lane;
+    for (Index group = 0; group < groups; ++group) {
       Mask sums[kGroup][kVectors];
       UNROLL for (int r = 0; r < kGroup; ++r)
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = kKeyOffset ? strips[v].start : Mask{};
@@ -198,24 +212,24 @@ class Filter {
         UNROLL for (int v = 0; v < kVectors; ++v)
           rows[v] = Mask(load(panel + j * kTileColumns + v * kLanes));
         UNROLL for (int r = 0; r < kGroup; ++r) {
-          std::int32_t word;
-          __builtin_memcpy(&word, words + r * depth + j, sizeof word);
+          const Mask word = Mask(Bits{} + bits_of(words + r * groups * depth + j));
           UNROLL for (int v = 0; v < kVectors; ++v)
-            multiply_add_codes(sums[r][v], Mask{} + word, rows[v]);
+            multiply_add_codes(sums[r][v], word, rows[v]);
         }
       } while (++j < depth);
       UNROLL for (int v = 0; v < kVectors; ++v) {
         const Vec step = strips[v].step;
-        Vec best;
+        Vec best, second;
         UNROLL for (int r = 0; r < kGroup; ++r) {
-          const Vec x = __builtin_convertvector(sums[r][v], Vec) * steps[r] * step + terms[r];
-          store(estimates + r * kTile + v * kLanes, x);
+          const Vec product = __builtin_convertvector(sums[r][v], Vec) * steps[r * groups];
+          const Vec x = Vec((Bits(product * step + terms[r * groups]) & ~kMemberBits) | r);
+          if (r > 0) second = r == 1 ? min(best, x) : max(second, min(best, x));
           best = r == 0 ? x : max(best, x);
         }
-        store(group_best + v * kLanes, best);
+        store(bests + v * kLanes, best), store(seconds + v * kLanes, second);
       }
-      words += kGroup * depth, steps += kGroup, terms += kGroup;
-      estimates += kGroup * kTile, group_best += kTile;
+      words += depth, ++steps, ++terms;
+      bests += kTile, seconds += kTile;
     }
   }
 
@@ -225,7 +239,7 @@ class Filter {
     Vec kept[kKept];
     UNROLL for (Vec& x : kept) x = splat(-__builtin_inff());
     for (Index group = 0; group < groups; ++group) {
-      Vec x = load(group_best_ + group * kTile + lane);
+      Vec x = load(best_ + group * kTile + lane);
       UNROLL for (Vec& higher : kept) {
         const Vec lower = min(higher, x);
         higher = max(higher, x), x = lower;
@@ -239,33 +253,34 @@ class Filter {
   Vec kth_best(Index groups, Index lane) const {
     if (in_.k == 1) return kth_best<1>(groups, lane);
     if (in_.k <= 3) return kth_best<3>(groups, lane);
-    if (in_.k <= kSmallK) return kth_best<kSmallK>(groups, lane);
-    return splat(-__builtin_inff());  // the floors alone then rule keys out
+    if (in_.k <= 8) return kth_best<8>(groups, lane);
+    if (in_.k <= kMostEstimatedK) return kth_best<kMostEstimatedK>(groups, lane);
+    return splat(-__builtin_inff());
   }
 
   // Returns the mask of the lanes for which the filter is unsound or would leave too many keys.
   std::uint32_t set_thresholds(EncodedKeys keys, Index lane, Vec floors) {
     const Strip& rows = strips_[lane / kLanes];
     // `size` bounds every score, term and partial sum. Each passes through at most d / kLanes + 8
-    // roundings of 2⁻²⁴; a score and its estimate together have fewer than eight such errors.
+    // roundings of 2⁻²⁴; a score and its estimate together have fewer than eight such errors,
+    // and the member's bits add 2⁻²⁰.
     const Vec size = in_.euclidean ? (rows.length + keys.length) * (rows.length + keys.length)
                                    : (rows.length + query_centre_length_) *
                                          (keys.length + key_centre_length_);
-    const float rounding = (d_ / kLanes + 8) * 0x1p-21f;
+    const float rounding = (d_ / kLanes + 8) * 0x1p-21f + 0x1p-20f;
     const Vec from_codes = rows.length * keys.error + rows.error * (keys.length + keys.error);
     const Vec margin = gain() * from_codes + rounding * size;
 
-    Vec threshold = max(kth_best(keys.groups, lane) - 2 * margin, splat(-__FLT_MAX__));
+    Vec threshold = max(kth_best(keys.groups, lane) - 2 * margin, splat(kLowestThreshold));
     threshold = max(floors - rows.term - margin, threshold);  // ignores a floor of NaN
     store(thresholds_ + lane, threshold);
 
-    Vec hits = {};
+    // A key costs about three times as much to score alone as in the exhaustive search's grid.
+    Mask whole_groups = {};
     for (Index group = 0; group < keys.groups; ++group)
-      hits = load(group_best_ + group * kTile + lane) >= threshold ? hits + 1 : hits;
-    // Scoring a group's survivors one by one costs about as much as a grid takes for the group.
-    const float most_hits = 0.75f * keys.groups;
-    constexpr float kFarFromOverflow = 1e36f;  // a size of NaN is not below it either
-    return lanes_not_below(size, splat(kFarFromOverflow)) | lanes_not_below(hits, splat(most_hits));
+      whole_groups = load(second_ + group * kTile + lane) >= threshold ? whole_groups + 1 : whole_groups;
+    const Vec share = __builtin_convertvector(whole_groups, Vec) / float(keys.groups);
+    return lanes_not_below(size, splat(kFarFromOverflow)) | lanes_not_below(share, splat(1.f / 3));
   }
 };
 

@@ -9,28 +9,50 @@ namespace {
 
 using Indices = Array<std::int64_t>;
 
-// Calls visit(row, key, gradient) on the matches of up to kTile rows among some keys of one class.
-template <class Visit>
-INLINE void for_matches(const Layout& in, Indices indices, Floats grad, Index batch, Index way,
-                        Range rows, const Index* places, Range keys, Visit visit) {
+// One term of a gradient: that of the score of `own` and `other` in `own`, times `factor`.
+struct Match {
+  float* gradient;
+  const float *own, *other;
+  float factor;
+};
+
+inline void add_gradients(const Layout& in, const Match* matches, Index count) {
+  // Keys are met in no order that the CPU could foresee, so those beyond the caches are prefetched.
+  constexpr Index kCachedFloats = 1 << 21, kAhead = 4;
+  const Index d = in.d;
+  const bool euclidean = in.euclidean, prefetches = in.all_keys.size() * d > kCachedFloats;
+  for (Index i = 0; i < count; ++i) {
+    if (prefetches && i + kAhead < count) {
+      const Match soon = matches[i + kAhead];
+      for (Index j = 0; j < d; j += kLine) prefetch(soon.gradient + j), prefetch(soon.other + j);
+    }
+    const Match x = matches[i];
+    if (euclidean) {
+      for (Index j = 0; j < d; j += kLanes)
+        add_to(x.gradient + j, (load(x.other + j) - load(x.own + j)) * (2 * x.factor));
+    } else {
+      for (Index j = 0; j < d; j += kLanes) add_to(x.gradient + j, load(x.other + j) * x.factor);
+    }
+  }
+}
+
+// Adds the gradients of up to kTile rows' matches among some keys of one class, each of which
+// describe(row, key, the score's gradient) turns into a Match.
+template <class Describe>
+INLINE void add_matches(const Layout& in, Indices indices, Floats grad, Index batch, Index way,
+                        Range rows, const Index* places, Range keys, Describe describe) {
   if (keys.size() == 0) return;
   const Index first_key = in.class_keys(batch, way).begin, shift = in.class_shift(way);
   const Index lowest = keys.begin - first_key, end = keys.end - first_key;
-  for (Index i = 0; i < rows.size(); ++i)
-    for (Index at = places[i] + shift; at < places[i] + shift + in.k; ++at)
-      if (const Index index = indices.data[at]; index >= lowest && index < end)
-        visit(rows.begin + i, first_key + index, grad.data[at]);
-}
-
-// Adds to `gradient` that of the score of `own` and `other` in `own`, times `factor`.
-INLINE void add_gradient(const Layout& in, float* gradient, const float* own, const float* other,
-                         float factor) {
-  const Index d = in.d;
-  if (in.euclidean) {
-    for (Index j = 0; j < d; j += kLanes)
-      add_to(gradient + j, (load(other + j) - load(own + j)) * (2 * factor));
-  } else {
-    for (Index j = 0; j < d; j += kLanes) add_to(gradient + j, load(other + j) * factor);
+  for (Index nth = 0; nth < in.k; ++nth) {
+    Match matches[kTile];
+    Index count = 0;
+    for (Index i = 0; i < rows.size(); ++i) {
+      const Index at = places[i] + shift + nth, index = indices.data[at];
+      if (index >= lowest && index < end)
+        matches[count++] = describe(rows.begin + i, first_key + index, grad.data[at]);
+    }
+    add_gradients(in, matches, count);
   }
 }
 
@@ -47,10 +69,10 @@ void nearest_query_gradient(Search x, Indices indices, Floats grad, Floats dquer
     in.find_places(rows, places);
     for (Index way = 0; way < in.ways; ++way) {
       const Range keys = overlap(in.class_keys(batch, way), in.all_keys);
-      for_matches(in, indices, grad, batch, way, rows, places, keys,
+      add_matches(in, indices, grad, batch, way, rows, places, keys,
                   [&](Index row, Index key, float factor) INLINED {
-                    add_gradient(in, dquery.data + (row - in.first_row) * in.d, in.query_at(row),
-                                 in.key_at(key), factor);
+                    float* gradient = dquery.data + (row - in.first_row) * in.d;
+                    return Match{gradient, in.query_at(row), in.key_at(key), factor};
                   });
     }
   });
@@ -73,10 +95,10 @@ void nearest_key_gradient(Search x, Indices indices, Floats grad, Floats dkey, i
       const Range tile{first, min(rows.end, first + kTile)};
       Index places[kTile];
       in.find_places(tile, places);
-      for_matches(in, indices, grad, batch, way, tile, places, keys,
+      add_matches(in, indices, grad, batch, way, tile, places, keys,
                   [&](Index row, Index key, float factor) INLINED {
-                    add_gradient(in, dkey.data + (key - in.first_key) * in.d, in.key_at(key),
-                                 in.query_at(row), factor);
+                    float* gradient = dkey.data + (key - in.first_key) * in.d;
+                    return Match{gradient, in.key_at(key), in.query_at(row), factor};
                   });
     }
   });

@@ -9,6 +9,21 @@ namespace {
 
 constexpr Index kTile = 64;  // rows that are searched together: one bit each in a 64-bit mask
 
+// A mask of 1 to 64 bits.
+constexpr std::uint64_t first_bits(Index count) { return ~std::uint64_t(0) >> (64 - count); }
+
+// Calls visit(i) for each bit i that is set, lowest first.
+template <class Visit>
+INLINE void for_set_bits(std::uint64_t mask, Visit visit) {
+  for (; mask != 0; mask &= mask - 1) visit(__builtin_ctzll(mask));
+}
+
+INLINE std::uint32_t bits_of(const float* x) {
+  std::uint32_t bits;
+  __builtin_memcpy(&bits, x, sizeof bits);
+  return bits;
+}
+
 constexpr Range overlap(Range a, Range b) {
   const Index begin = max(a.begin, b.begin);
   return {begin, max(begin, min(a.end, b.end))};

@@ -68,6 +68,7 @@ class Searcher {
   struct Pair {
     std::uint16_t row, key;
   };
+  static Pair pair_of(Index row, Index key) { return {std::uint16_t(row), std::uint16_t(key)}; }
   static constexpr Index kBatchPairs = 512;  // that are scored, and then offered, together
   static constexpr Index kMostPairs = kBatchPairs + kTile * kTileRows + kLanes;
 
@@ -112,7 +113,7 @@ class Searcher {
     bool any = false;
 #ifdef TOAN_FILTER
     if (rows.size() <= kFewRows || in_.d > kMostChannels) return false;
-    const Index fewest = 2 * kGroup * (min(in_.k, kSmallK) + 1);
+    const Index fewest = 2 * kGroup * (min(in_.k, kMostEstimatedK) + 1);
     for (Segment* segment = segments_; segment < segments_ + segment_count_; ++segment) {
       if (segment->count < fewest) continue;
       if (!any) filter_.begin(rows, block.begin, keys_, present);
@@ -145,19 +146,19 @@ class Searcher {
     if (count == 0) return;
     Rank* const ranks = class_ranks(segment);
     const Index k = in_.k, first_index = segment.first_index;
+    const std::int32_t* const keys = segment.keys;
+    const Pair* const pairs = pairs_;
+    float* const scores = scores_;
+    for (Index i = 0; i < count; i += kLanes) store(scores + i, Vec(ordered(load(scores + i))));
     const Locked locked(locks_, lock_of(segment));
-    for (Index first = 0; first < count; first += kLanes) {
-      const Bits scores = ordered(load(scores_ + first));
-      for (Index i = 0; i < min(kLanes, count - first); ++i) {
-        const Pair pair = pairs_[first + i];
-        const Rank rank = rank_of(scores[i], first_index + segment.keys[pair.key]);
-        keep_best(ranks + places_[pair.row], k, rank);
-      }
+    for (Index i = 0; i < count; ++i) {
+      const Rank rank = rank_of(bits_of(scores + i), first_index + keys[pairs[i].key]);
+      keep_best(ranks + places_[pairs[i].row], k, rank);
     }
   }
 
   void search_tile(const Segment& segment) {
-    std::uint64_t exhaustive = ~std::uint64_t(0) >> (kTile - rows_.size());  // a mask of rows
+    std::uint64_t exhaustive = first_bits(rows_.size());  // a mask of rows
 #ifdef TOAN_FILTER
     if (segment.encoded.groups) exhaustive = search_filtered(segment);
 #endif
@@ -170,30 +171,34 @@ class Searcher {
     read_floors(segment);
     Index count = 0;
     Pair* const pairs = pairs_;
-    const std::uint64_t left =
-        filter_.select(segment.encoded, floors_, [&](Index group, std::uint64_t rows) INLINED {
-          for (; rows; rows &= rows - 1) {  // each set bit
-            const std::uint16_t row = __builtin_ctzll(rows);
-            UNROLL for (int i = 0; i < kGroup; ++i) {
-              const std::uint16_t key = group * kGroup + i;
-              pairs[count] = {row, key};  // kept only if `count` moves on, which spares a branch
-              count += filter_.passes(key, row) ? 1 : 0;
-            }
-          }
-          if (count >= kBatchPairs) score_and_offer(segment, count), count = 0;
-        });
+    const Index groups = segment.encoded.groups, keys = segment.count;
+    auto collect = [&](Index group, std::uint64_t one, std::uint64_t any) INLINED {
+      for_set_bits(one, [&](Index row) INLINED {
+        pairs[count++] = pair_of(row, filter_.best_member(group, row) * groups + group);
+      });
+      for_set_bits(any, [&](Index row) INLINED {
+        for (Index key = group; key < keys; key += groups) pairs[count++] = pair_of(row, key);
+      });
+      if (count < kBatchPairs) return;
+      score_and_offer(segment, count);
+      count = 0;
+    };
+    const std::uint64_t left = filter_.select(segment.encoded, floors_, collect);
     score_and_offer(segment, count);
     return left;
   }
 
   __attribute__((noinline)) void score_and_offer(const Segment& segment, Index count) {
+    const Index d = in_.d;
+    const float *first_query = in_.query_at(rows_.begin), *first_key = in_.key_at(segment.first_key);
+    for (Index i = count; i % kLanes != 0; ++i) pairs_[i] = pairs_[0];
     for (Index first = 0; first < count; first += kLanes) {
       const float *queries[kLanes], *keys[kLanes];
-      for (int i = 0; i < kLanes; ++i) {
-        const Pair pair = pairs_[min(first + i, count - 1)];
-        queries[i] = in_.query_at(rows_.begin + pair.row), keys[i] = key_at(segment, pair.key);
+      UNROLL for (int i = 0; i < kLanes; ++i) {
+        const Pair pair = pairs_[first + i];
+        queries[i] = first_query + pair.row * d, keys[i] = first_key + segment.keys[pair.key] * d;
       }
-      store(scores_ + first, score_pairs<kEuclidean>(queries, keys, in_.d));
+      store(scores_ + first, score_pairs<kEuclidean>(queries, keys, d));
     }
     offer(segment, count);
   }
@@ -202,7 +207,7 @@ class Searcher {
   __attribute__((noinline)) void search_exhaustively(const Segment& segment, std::uint64_t mask) {
     std::uint16_t rows[kTile];
     Index row_count = 0;
-    for (; mask; mask &= mask - 1) rows[row_count++] = __builtin_ctzll(mask);  // each set bit
+    for_set_bits(mask, [&](Index row) { rows[row_count++] = row; });
     read_floors(segment);
     for (Index first = 0; first < segment.count; first += kRunKeys) {
       const Range run{first, min(segment.count, first + kRunKeys)};
@@ -214,8 +219,11 @@ class Searcher {
         const Index grid_rows = min(kGridRows, row_count - i);
         count = i == 0 ? search_run<true>(run, keys, rows + i, grid_rows, count)
                        : search_run<false>(run, keys, rows + i, grid_rows, count);
-        if (count >= kBatchPairs || (count > 0 && i + kGridRows >= row_count))
-          offer(segment, count), count = 0, offered = true;
+        const bool last = i + kGridRows >= row_count;
+        if (count >= kBatchPairs || (last && count > 0)) {
+          offer(segment, count);
+          count = 0, offered = true;
+        }
       }
       if (offered) read_floors(segment);
     }
@@ -235,19 +243,21 @@ class Searcher {
       floors[i] = floors_[rows[min(i % kGridRows, row_count - 1)]];
       if (i % kGridRows < row_count) real_lanes |= 1u << i;
     }
-    const Index d = in_.d, ahead = kPrefetches ? round_up(ceil_div(1024, d), kGridKeys) * d : 0;
+    constexpr Index kPageFloats = 1024;  // the CPU's own prefetcher stops at the end of a page
+    const Index d = in_.d;
+    const Index ahead = kPrefetches ? round_up(ceil_div(kPageFloats, d), kGridKeys) * d : 0;
     float scores[kRunKeys * kGridRows];
     for (Index i = 0; i < run.size(); i += kGridKeys)
       score_grid<kEuclidean>(queries, keys + i, d, ahead, scores + i * kGridRows);
     const Index size = run.size() * kGridRows;
     for (Index first = 0; first < size; first += kLanes) {
-      std::uint32_t lanes = lanes_not_below(load(scores + first), floors) & real_lanes;
-      for (; lanes; lanes &= lanes - 1) {  // each set bit
-        const Index at = first + __builtin_ctz(lanes);
-        if (at >= size) break;
-        pairs_[count] = {rows[at % kGridRows], std::uint16_t(run.begin + at / kGridRows)};
+      const std::uint32_t lanes = lanes_not_below(load(scores + first), floors) & real_lanes;
+      for_set_bits(lanes, [&](Index lane) INLINED {
+        const Index at = first + lane;
+        if (at >= size) return;
+        pairs_[count] = pair_of(rows[at % kGridRows], run.begin + at / kGridRows);
         scores_[count++] = scores[at];
-      }
+      });
     }
     return count;
   }

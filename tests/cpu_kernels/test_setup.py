@@ -33,6 +33,36 @@ def test_without_a_compiler_the_build_warns_and_succeeds(project, compiler):
     assert "without its CPU kernels" in done.stderr and compiler in done.stderr
 
 
+def test_without_pythons_headers_the_build_warns_and_succeeds(project):
+    elsewhere = "import sysconfig; sysconfig.get_path = lambda *args, **options: 'no-such-folder'\n"
+    script = project / "setup.py"
+    script.write_text(
+        script.read_text().replace("PYTHON_HEADERS = ", elsewhere + "PYTHON_HEADERS = ")
+    )
+    done = setup(project, "build_ext", "--inplace")
+    assert done.returncode == 0, done.stderr
+    assert "without its CPU kernels" in done.stderr and "Python.h" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(shutil.which("clang++") is None, reason="needs clang++")
+def test_clang_builds_kernels_that_pass_the_tests(project):
+    """On Debian: apt-get install clang libomp-dev"""
+    for folder in ("toan_kernels", "tests"):
+        ignored = shutil.ignore_patterns("*.so", "__pycache__")
+        shutil.copytree(ROOT / folder, project / folder, ignore=ignored)
+    done = setup(project, "build_ext", "--inplace", CXX="clang++")
+    assert done.returncode == 0 and "warning" not in done.stdout, done.stdout + done.stderr
+    assert list(project.glob("toan_kernels/cpu/*.so")), done.stderr
+
+    shutil.copy(ROOT / "pyproject.toml", project)
+    tests = ["tests/cpu_kernels", "tests/kernels/test_accuracy.py", "-k", "cpu and not test_setup"]
+    options = dict(cwd=project, env=os.environ | {"PYTHONPATH": str(project)}, text=True)
+    command = [sys.executable, "-m", "pytest", "-q", "-x", *tests]
+    done = subprocess.run(command, capture_output=True, **options)
+    assert done.returncode == 0, done.stdout[-5000:]
+
+
 def test_a_compile_error_fails_the_build(project):
     for source in (project / "csrc").rglob("*.cpp"):
         source.write_text("#error a real mistake\n")
