@@ -47,8 +47,11 @@ void measure(const Tile& tile, Index way, float* sums, Floats squares, Source so
 void tomm_distance_forward(Attention<Element> in, Floats stats, Elements target, Floats squares,
                            Elements differences, int threads) {
   for_tiles(in, threads, [&](Tile& tile, Index way, float* sums) {
-    auto source = [&](auto visit) { for_differences(tile, way, {stats.data, false}, target, visit); };
-    if (!differences.data) return measure(tile, way, sums, squares, source, [](Index, Index, Vec) {});
+    auto source = [&](auto visit) {
+      for_differences(tile, way, {stats.data, false}, target, visit);
+    };
+    if (!differences.data)
+      return measure(tile, way, sums, squares, source, [](Index, Index, Vec) {});
     Element* first = differences.data + way * tile.area * tile.c;
     measure(tile, way, sums, squares, source,
             [first, places = tile.places, c = tile.c](Index i, Index j, Vec x) INLINED {

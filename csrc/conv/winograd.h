@@ -19,7 +19,7 @@ struct Coefficients {
   float weight[kPairs] = {};  // 1 / the product of p's differences from the other points
 
   constexpr Coefficients() {
-    // Multiples of 1/8, which are exact in binary. No other multiples magnify rounding over 1% less.
+    // Multiples of 1/8, so exact in binary. They magnify rounding within 1% of the best such set.
     constexpr double kPoints[3][4] = {{0.625, 1.5}, {0.5, 1, 2}, {0.375, 0.875, 1.25, 2.5}};
     const double* p = kPoints[kPairs - 2];
     for (int without = -1; without < kPairs; ++without) {  // the pair left out, or −1 for none

@@ -30,7 +30,8 @@ INLINE void store(BFloat16* to, Vec x) {
 // is used only on attention weights, their gradients and values that are bfloat16 already.
 INLINE Vec words_of(const Vec (&rows)[2]) {
   constexpr std::uint32_t kHalfStep = 0x8000, kHighHalf = 0xFFFF0000;
-  const Bits low = (Bits(rows[0]) + kHalfStep) >> 16, high = (Bits(rows[1]) + kHalfStep) & kHighHalf;
+  const Bits low = (Bits(rows[0]) + kHalfStep) >> 16;
+  const Bits high = (Bits(rows[1]) + kHalfStep) & kHighHalf;
   return Vec(low | high);
 }
 

@@ -182,8 +182,8 @@ INLINE Vec exp2(Vec x, float scale) {
   x *= scale;
   const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
 #else
-  // Adding 1.5 · 2²³ rounds to an integer, and leaves it in the lowest bits. Shifted into the exponent
-  // field, those make 2^(integer − 27), or exactly 0 at kFlushBelow. kGain makes up for the 27.
+  // Adding 1.5 · 2²³ rounds to an integer, and leaves it in the lowest bits. Shifted into the
+  // exponent field, those make 2^(integer − 27), or 0 at kFlushBelow. kGain makes up for the 27.
   constexpr float kRounder = 0x1.8p23f - kFlushBelow, kGain = 0x1p27f;
   x = max(splat(kFlushBelow / scale), x);
   const Vec biased = x * scale + kRounder;

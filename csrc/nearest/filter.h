@@ -92,7 +92,8 @@ class Filter {
                                reinterpret_cast<Code*>(row_words_), padded_depth_ * kCodesPerWord);
       for (Index j = 0; j < depth_; j += kLanes) {
         Vec square[kLanes];
-        UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load(row_words_ + i * padded_depth_ + j);
+        UNROLL for (int i = 0; i < kLanes; ++i)
+          square[i] = load(row_words_ + i * padded_depth_ + j);
         transpose(square);
         UNROLL for (int i = 0; i < kLanes; ++i) store(query_word(j + i, first), square[i]);
       }
@@ -205,7 +206,8 @@ class Filter {
     for (Index group = 0; group < groups; ++group) {
       Mask sums[kGroup][kVectors];
       UNROLL for (int r = 0; r < kGroup; ++r)
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = kKeyOffset ? strips[v].start : Mask{};
+        UNROLL for (int v = 0; v < kVectors; ++v)
+          sums[r][v] = kKeyOffset ? strips[v].start : Mask{};
       Index j = 0;
       do {
         Mask rows[kVectors];
@@ -277,8 +279,10 @@ class Filter {
 
     // A key costs about three times as much to score alone as in the exhaustive search's grid.
     Mask whole_groups = {};
-    for (Index group = 0; group < keys.groups; ++group)
-      whole_groups = load(second_ + group * kTile + lane) >= threshold ? whole_groups + 1 : whole_groups;
+    for (Index group = 0; group < keys.groups; ++group) {
+      const Vec second = load(second_ + group * kTile + lane);
+      whole_groups = second >= threshold ? whole_groups + 1 : whole_groups;
+    }
     const Vec share = __builtin_convertvector(whole_groups, Vec) / float(keys.groups);
     return lanes_not_below(size, splat(kFarFromOverflow)) | lanes_not_below(share, splat(1.f / 3));
   }

@@ -190,7 +190,8 @@ class Searcher {
 
   __attribute__((noinline)) void score_and_offer(const Segment& segment, Index count) {
     const Index d = in_.d;
-    const float *first_query = in_.query_at(rows_.begin), *first_key = in_.key_at(segment.first_key);
+    const float* first_query = in_.query_at(rows_.begin);
+    const float* first_key = in_.key_at(segment.first_key);
     for (Index i = count; i % kLanes != 0; ++i) pairs_[i] = pairs_[0];
     for (Index first = 0; first < count; first += kLanes) {
       const float *queries[kLanes], *keys[kLanes];
@@ -292,9 +293,9 @@ void search(const Layout& in, Rank* ranks, int threads) {
         const Range rows = in.rows_of(batch), owned = part_of(tiles, parts, task % parts);
         const Range keys = in.keys_of(batch);
         const Index first_key = keys.begin + task / parts % blocks * block_keys;
-        searcher.search(
-            batch, overlap(rows, {rows.begin + owned.begin * kTile, rows.begin + owned.end * kTile}),
-            overlap(keys, {first_key, first_key + block_keys}));
+        const Range part{rows.begin + owned.begin * kTile, rows.begin + owned.end * kTile};
+        const Range block{first_key, first_key + block_keys};
+        searcher.search(batch, overlap(rows, part), overlap(keys, block));
       });
 }
 

@@ -134,8 +134,8 @@ void for_gradient_tiles(const Supports& supports, const AttentionGradients<Eleme
                           [&](Chunk chunk) { sums.keys.write(chunk), sums.values.write(chunk); });
 }
 
-// Does that for all classes. Large supports take a few classes a turn, since their packed copies and
-// each thread's sums are several times their size. A turn packs the queries again, which a few
+// Does that for all classes. Large supports take a few classes a turn, since their packed copies
+// and each thread's sums are several times their size. A turn packs the queries again, which a few
 // hundred keys pay for. bfloat16 takes all classes in one turn: adding to the queries' gradient in
 // several would round it each time.
 template <class Prepare, class Visit>

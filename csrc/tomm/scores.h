@@ -69,7 +69,9 @@ class Scores {
   Strip strip(Index lane, Index keys) const { return {data_ + lane, step_, keys}; }
 
   // As left operands: [query position, key] and [key, query position].
-  Left by_query() const { return kBfloat16 ? Left{by_query_, key_words_, 1} : Left{data_, 1, step_}; }
+  Left by_query() const {
+    return kBfloat16 ? Left{by_query_, key_words_, 1} : Left{data_, 1, step_};
+  }
   Left by_key() const { return kBfloat16 ? Left{by_key_, lane_words_, 1} : Left{data_, step_, 1}; }
 
   void round_by_query(Index lane, Index keys) const {

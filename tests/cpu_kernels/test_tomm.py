@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import toan_kernels as tk
-from toan_kernels import cpu, reference
+from toan_kernels import cpu
 from toan_kernels.cpu import tomm as cpu_tomm
-from toan_kernels.inputs import Attention, Distance
 
-from ..kernels.accuracy import assert_same_bits, check, differentiate, relative_error
+from ..kernels.accuracy import assert_same_bits, check, differentiate
 from ..kernels.cases import Case
 
 both_ops = pytest.mark.parametrize("op", ["tomm", "tomm_distance"])
@@ -20,7 +19,7 @@ CUTS = {
     "class-groups": dict(ways=11, shots=1, key_size=(1, 1), queries=3),
     # The backward pass takes classes 0, then 1 and 2.
     "turns": dict(
-        lead=(2,), ways=3, labels=(2, 0, 1, 0, 2, 2, 0), key_size=(11, 11), channels=144, queries=3
+        lead=(2,), ways=3, labels=(2, 0, 1, 0, 2, 2, 0), key_size=(11, 11), channels=143, queries=3
     ),
 }
 
@@ -64,7 +63,7 @@ def test_kept_weights(target, set_threads, kept, op, shape, mask):
         return out
 
     check(target, forward, case.tensors())
-    assert kept == [target.dtype == torch.float32]
+    assert kept == [True]
 
 
 @both_ops
@@ -84,26 +83,45 @@ def test_weights_are_kept_up_to_half_the_prototypes(kept, op, change, wanted, ke
     assert kept == [keeps]
 
 
-@pytest.mark.parametrize("dropout_p", [0.0, 0.2])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_kept_differences_give_the_same_gradients(float32_set, set_threads, dropout_p, weighted):
-    set_threads(3)
-    query, key = torch.randn(2, 3, 45, 16), torch.randn(2, 9, 100, 16)
-    value, target = torch.randn(2, 9, 100, 80), torch.randn(2, 3, 45, 80)
-    offsets, mask = torch.tensor([0, 2, 6, 9]).int(), torch.rand(2, 9, 100) < 0.8
-    seed = torch.tensor([1, 2]) if dropout_p else None
-    attention = Attention(query, key, value, offsets, mask, seed, 0, False, 0.25, dropout_p)
-    x = Distance(attention, target, torch.rand(2, 3, 45) if weighted else None)
-    assert cpu.keeps_differences(x)
-    assert not cpu.keeps_differences(x._replace(target=target.repeat(1, 9, 1, 1)))
+@pytest.fixture
+def saved(monkeypatch):
+    """Whether each backward pass of a distance got the differences from its forward pass."""
+    calls, backward = [], cpu.tomm_distance_backward
 
-    differences = torch.empty(2, 3, 3, 45, 80)
-    out, statistics = cpu.tomm_distance_forward(x, differences)
-    torch.testing.assert_close(differences, reference.tomm(attention) - target[:, :, None])
-    kept = cpu.tomm_distance_backward(x, statistics, out, differences)
-    made_again = cpu.tomm_distance_backward(x, statistics, out)
-    for got, expected in zip(kept, made_again, strict=True):
-        assert got is expected is None or relative_error(got, expected) < 1e-6
+    def spy(x, statistics, grad, differences=None):
+        calls.append(differences is not None)
+        return backward(x, statistics, grad, differences)
+
+    monkeypatch.setattr(cpu, "tomm_distance_backward", spy)
+    return calls
+
+
+MANY_KEYS = dict(lead=(2,), ways=3, labels=(2, 0, 1, 0, 2, 2, 0), key_size=(11, 11), channels=144)
+
+
+@pytest.mark.parametrize("options", [{}, dict(mask=True, dropout=0.2)], ids=["plain", "masked"])
+def test_saved_differences(target, set_threads, saved, options):
+    set_threads(3)
+    check(target, Case("tomm_distance", **MANY_KEYS, **options))
+    assert saved == [target.dtype == torch.float32]
+
+
+@pytest.mark.parametrize("change", [dict(channels=143), dict(key_size=(7, 7)), dict(queries=200)])
+def test_differences_are_not_saved_if_padded_or_cheap_or_large(saved, change):
+    case = Case("tomm_distance", **MANY_KEYS | change)
+    differentiate(case, "cpu", {name: x.float() for name, x in case.tensors().items()})
+    assert saved == [False]
+
+
+def test_a_compiled_graph_saves_the_differences_too(saved):
+    def distance(backend, query, key):
+        return tk.tomm_distance(query, key, layout="tokens", backend=backend)
+
+    tensors = dict(query=torch.randn(2, 9, 16), key=torch.randn(3, 2, 70, 16))
+    compiled = torch.compile(distance, backend="aot_eager", fullgraph=True)
+    first = differentiate(compiled, "auto", tensors)
+    assert_same_bits(first, differentiate(distance, "cpu", tensors))
+    assert saved == [True, True]
 
 
 def test_a_class_with_more_weights_than_a_tile_holds(target):

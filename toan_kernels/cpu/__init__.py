@@ -19,7 +19,6 @@ from toan_kernels.cpu.nearest import nearest_backward, nearest_forward
 from toan_kernels.cpu.runtime import fma_peak, instruction_sets
 from toan_kernels.cpu.tomm import tomm_backward, tomm_forward
 from toan_kernels.cpu.tomm_distance import (
-    keeps_differences,
     tomm_distance_backward,
     tomm_distance_forward,
 )
@@ -34,7 +33,6 @@ __all__ = [
     "gpbp_backward",
     "gpbp_forward",
     "instruction_sets",
-    "keeps_differences",
     "layout",
     "moments_backward",
     "moments_forward",

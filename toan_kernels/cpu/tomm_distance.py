@@ -1,11 +1,9 @@
 """TOMM's distances on the CPU. The kernels give each position's square, [B, P, C, n]."""
 
-import torch
 from torch import Tensor
 
 from toan_kernels.cpu import tomm
 from toan_kernels.cpu.runtime import (
-    LANES,
     empty,
     empty_padded,
     gradient_of,
@@ -14,8 +12,6 @@ from toan_kernels.cpu.runtime import (
     run,
 )
 from toan_kernels.inputs import Distance
-
-MANY_KEYS = 128  # in a class; with fewer, making a prototype again is as quick as saving it
 
 
 def _empty_squares(x: Distance) -> Tensor:
@@ -27,22 +23,11 @@ def _weighted(squares: Tensor, x: Distance) -> Tensor:
     return squares if x.weights is None else squares * x.weights[:, :, None]
 
 
-def keeps_differences(x: Distance) -> bool:
-    """Whether a call with gradients should save each prototype − target for its backward pass.
-
-    That spares one product of eight. It pays where a class has many keys, and it is done only
-    where the differences take no more memory than the inputs.
-    """
-    a = x.attention
-    if x.target.dtype != torch.float32 or x.target.shape[-1] % LANES != 0:
-        return False
-    inputs = a.query.numel() + a.key.numel() + a.value.numel() + x.target.numel()
-    many_keys = a.key.shape[1] * a.key.shape[2] >= MANY_KEYS * a.ways
-    return bool(many_keys) and bool(a.ways * x.target.numel() <= inputs)
-
-
 def tomm_distance_forward(x: Distance, differences: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Also fills `differences`, [B, P, C, n, c], which is given only if `keeps_differences`."""
+    """If `differences` is given, it receives each prototype − target, [B, P, C, n, c].
+
+    The inputs must then need no conversion and no padding: float32, with c a multiple of 16.
+    """
     dtype, statistics = kernel_type(x.target), tomm.empty_statistics(x.attention)
     inputs = tomm.attention(x.attention, dtype), statistics, padded(x.target, dtype)
     squares = _empty_squares(x)

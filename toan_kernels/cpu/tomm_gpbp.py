@@ -13,7 +13,7 @@ CHUNK = 1 << 22  # elements of prototypes that exist at a time, where the two ru
 
 def tomm_gpbp_forward(relation: AlignedRelation) -> Tensor:
     """The one-pass kernel is float32, so with bfloat16 products the two ops are faster apart."""
-    a, x, pool = relation.attention, relation.bilinear, getattr(relation, "pool", False)
+    a, x, pool = relation
     if kernel_type(a.query) == torch.float32:
         return gpbp.relate("tomm_gpbp_forward", tomm.attention(a, torch.float32), a.ways, x, pool)
     size = max(torch.get_num_threads(), CHUNK // (x.features[:, 0].numel() * a.ways))

@@ -54,10 +54,10 @@ def _changes_between_calls(number: float) -> bool:
 
 
 def _keeps_weights(episode: Episode, backend: str) -> bool:
-    """Saving the weights spares the backward pass a product. That pays where products are slow, in
-    float32 on a CPU, and the weights are at most half the size of the prototypes."""
+    """Saving the weights spares the backward pass a product. That pays where products are slow,
+    on a CPU, and there are at most half as many weights as the prototypes have elements."""
     value, ways = episode.value, episode.offsets.shape[0] - 1
-    if not value.is_cpu or value.dtype != torch.float32 or backend not in ("auto", "cpu"):
+    if not value.is_cpu or value.dtype == torch.float64 or backend not in ("auto", "cpu"):
         return False
     _, supports, positions, channels = value.shape
     # An exported program would be tied to the sizes on one side of the rule.

@@ -15,6 +15,8 @@ from toan_kernels.ops.checks import Layout, expect_shape, floats, in_type_of_sum
 from toan_kernels.ops.eager import call
 from toan_kernels.ops.episode import lay_out
 
+MANY_KEYS = 128  # in a class; with fewer, making a prototype again is as quick as saving it
+
 
 def tomm_distance(
     query: Tensor,
@@ -32,7 +34,7 @@ def tomm_distance(
     dropout_p: float = 0.0,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Σ over positions of weights · ‖tomm(query, key, value) − target‖², with no prototype written.
+    """Σ over positions of weights · ‖tomm(query, key, value) − target‖², one tile at a time.
 
     Args:
         target: laid out as `query`, with the value's channels. Default: `query`.
@@ -75,8 +77,28 @@ def run(x: Distance, backend: str) -> Tensor:
         return reference.tomm_distance(x)
     if backend == "torch":
         return torch_backend.tomm_distance(x)
-    out, _, _ = call(tomm_distance_forward, target, weights, *a, differentiated, backend)
+    saves = differentiated and _saves_differences(x, backend)
+    out, *_ = call(tomm_distance_forward, target, weights, *a, saves, differentiated, backend)
     return out
+
+
+def _saves_differences(x: Distance, backend: str) -> bool:
+    """Saving each prototype − target spares the C++ backward pass a product. That pays where a
+    class has many keys, and is done only where they take no more memory than the inputs."""
+    a, target, _ = x
+    if not target.is_cpu or target.dtype != torch.float32 or backend not in ("auto", "cpu"):
+        return False
+    if torch.compiler.is_exporting():  # the program would be tied to one side of the rule
+        return False
+    unpadded = target.shape[-1] % 16 == 0  # as the kernel writes them
+    many_keys = a.key.shape[1] * a.key.shape[2] >= MANY_KEYS * a.ways
+    inputs = a.query.numel() + a.key.numel() + a.value.numel() + target.numel()
+    return bool(unpadded and many_keys and a.ways * target.numel() <= inputs)
+
+
+def _empty_differences(target: Tensor, ways: int, saves: bool) -> Tensor:
+    batch, queries, n, channels = target.shape
+    return target.new_empty(batch, queries, ways, n, channels) if saves else target.new_empty(0)
 
 
 def _record(target: Tensor, weights: Tensor | None, *fields: Any) -> Distance:
@@ -99,33 +121,41 @@ def tomm_distance_forward(
     scale: float,
     dropout_p: float,
     keep: bool,
+    saves_differences: bool,
     differentiated: bool,
     backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The distances, and for the backward pass the softmax's statistics and a receipt."""
     tensors = contiguous(target, weights, query, key, value, offsets, key_mask, seed)
     x = _record(*tensors, shots, joint, scale, dropout_p, keep)
     ran = choice.settle("tomm_distance", x, backend, differentiated)
+    differences = _empty_differences(target, x.attention.ways, saves_differences)
     if ran == "torch":
         out = torch_backend.tomm_distance(x).contiguous()
         statistics = attention.empty_statistics(x.attention).zero_()
+        differences.zero_()
+    elif saves_differences:
+        out, statistics = package("cpu").tomm_distance_forward(x, differences)
     else:
         out, statistics = package(ran).tomm_distance_forward(x)
-    return out, statistics, attention.receipt(backend, differentiated, ran)
+    return out, statistics, differences, attention.receipt(backend, differentiated, ran)
 
 
 @tomm_distance_forward.register_fake
-def _(target: Tensor, weights: Tensor | None, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *fields, differentiated, backend = args
+def _(target: Tensor, weights: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
+    *fields, saves_differences, differentiated, backend = args
     a = Attention(*fields)
     out = target.new_empty(*target.shape[:2], a.ways, dtype=torch.float32)
-    return out, attention.empty_statistics(a), attention.receipt(backend, differentiated, backend)
+    differences = _empty_differences(target, a.ways, saves_differences)
+    receipt = attention.receipt(backend, differentiated, backend)
+    return out, attention.empty_statistics(a), differences, receipt
 
 
 @torch.library.custom_op("toan::tomm_distance_backward", mutates_args=())
 def tomm_distance_backward(
     grad: Tensor,
     statistics: Tensor,
+    differences: Tensor,
     receipt: Tensor,
     target: Tensor,
     weights: Tensor | None,
@@ -154,40 +184,44 @@ def tomm_distance_backward(
             _on_torch, args, grad
         )
     else:
-        dquery, dkey, dvalue, dtarget, dweights = package(backend).tomm_distance_backward(
-            _record(*args), statistics.contiguous(), grad.contiguous()
-        )
+        inputs = [_record(*args), statistics.contiguous(), grad.contiguous()]
+        if differences.numel() > 0:
+            inputs.append(differences.contiguous())
+        dquery, dkey, dvalue, dtarget, dweights = package(backend).tomm_distance_backward(*inputs)
     return dtarget, grad.new_empty(0) if dweights is None else dweights, dquery, dkey, dvalue
 
 
 @tomm_distance_backward.register_fake
-def _(grad: Tensor, statistics: Tensor, receipt: Tensor, *args: Any) -> tuple[Tensor, ...]:
+def _(
+    grad: Tensor, statistics: Tensor, differences: Tensor, receipt: Tensor, *args: Any
+) -> tuple[Tensor, ...]:
     target, weights, query, key, value, *_ = args
     weights = grad.new_empty(0) if weights is None else weights
     return tuple(t.new_empty(t.shape) for t in (target, weights, query, key, value))
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    target, weights, *fields, _, ctx.backend = inputs
-    a, (_, statistics, receipt) = Attention(*fields), output
+    target, weights, *fields, _, _, ctx.backend = inputs
+    a, (_, statistics, differences, receipt) = Attention(*fields), output
     tensors = a.query, a.key, a.value, a.offsets, a.key_mask, a.seed
-    ctx.save_for_backward(statistics, receipt, target, weights, *tensors)
+    ctx.save_for_backward(statistics, differences, receipt, target, weights, *tensors)
     ctx.options = a.shots, a.joint, a.scale, a.dropout_p, a.keep
-    ctx.mark_non_differentiable(statistics)
+    ctx.mark_non_differentiable(statistics, differences)
     ctx.set_materialize_grads(False)
 
 
 def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * 15
-    statistics, receipt, target, weights, *tensors = ctx.saved_tensors
+        return (None,) * 16
+    statistics, differences, receipt, target, weights, *tensors = ctx.saved_tensors
     args = target, weights, *tensors, *ctx.options
     if torch.is_grad_enabled():  # create_graph=True
         gradients = derivatives.of_formula(_on_reference, args, grad)
     else:
-        gradients = call(tomm_distance_backward, grad, statistics, receipt, *args, ctx.backend)
+        saved = statistics, differences, receipt
+        gradients = call(tomm_distance_backward, grad, *saved, *args, ctx.backend)
     dtarget, dweights, dquery, dkey, dvalue = gradients[:5]
-    return dtarget, None if weights is None else dweights, dquery, dkey, dvalue, *[None] * 10
+    return dtarget, None if weights is None else dweights, dquery, dkey, dvalue, *[None] * 11
 
 
 def _on_reference(*args: Any) -> Tensor:
