@@ -231,14 +231,14 @@ def test_an_error_of_the_users_dataset_comes_through(trained):
 
 
 def test_files_are_decoded_ahead_but_a_generator_is_not_run_ahead(classifier, queries, monkeypatch):
-    read, last_was_read = photos.read, threading.Event()
+    read, last_was_read = photos.read_image, threading.Event()
 
     def watched(image, size):
         if image == queries[-1]:
             last_was_read.set()
         return read(image, size)
 
-    monkeypatch.setattr(photos, "read", watched)
+    monkeypatch.setattr(photos, "read_image", watched)
     stream = classifier.stream(queries)
     next(stream)
     assert last_was_read.wait(10)  # it is in the second batch

@@ -8,7 +8,6 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import toan
-import toan_kernels
 from toan import Classifier, InputError
 from toan.prediction import encoding, scorer, votes
 from toan.prediction.encoded import Encoded
@@ -80,7 +79,7 @@ def test_tokens_that_do_not_help_are_dropped(patches, tmp_path, monkeypatch):
     classifier.save(tmp_path / "pooled.toan")
     assert set(load_file(tmp_path / "pooled.toan")) == {"features", "labels", "layouts"}
     assert classifier._examples.encoded.tokens is classifier._scorer.support.tokens is None
-    monkeypatch.setattr(toan_kernels, "nearest", None)
+    monkeypatch.setattr(votes, "nearest", None)
     assert [p.label for p in classifier.predict(images)] == LABELS
 
 
@@ -116,13 +115,13 @@ def test_a_tally_follows_its_definition():
 
 def test_the_search_does_not_grow_with_the_examples(monkeypatch):
     counter, _, _, query = random_votes(40, [9] * 40)
-    nearest, shapes = toan_kernels.nearest, []
+    nearest, shapes = votes.nearest, []
 
     def watched(query, key, **options):
         shapes.append(key.shape[:3])
         return nearest(query, key, **options)
 
-    monkeypatch.setattr(toan_kernels, "nearest", watched)
+    monkeypatch.setattr(votes, "nearest", watched)
     pooled = torch.randn(3, 40)
     logits = scorer.blend(pooled, counter.tally(query, pooled), 16).logits
     assert shapes == [(3, votes.CANDIDATES, votes.SHOTS)]
@@ -165,7 +164,24 @@ def test_half_precision_only_where_it_is_native_and_harmless(patches, monkeypatc
 
     barely_different = queries[:1] + 0.002 * F.one_hot(torch.arange(4), 16).view(4, 1, 1, 16)
     barely_different[:, :, 0, 0] += 0.004 * torch.arange(4).view(4, 1)
-    assert not Classifier("dinov2", barely_different.clamp(0, 1), "aabb", image_size=16)._half
+    assert not Classifier("dinov2", barely_different.clamp(0, 1), "aabb", image_size=16)._reader.half
 
     monkeypatch.setattr(encoding, "has_native_bfloat16", lambda device: False)
     assert torch.equal(classifier_of_marks().scores(queries), full.scores(queries))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_a_gpu_gives_the_cpus_answers(patches, trained, support, queries, tmp_path):
+    images = marked(TRUTH, 1)[0]
+    on_gpu = classifier_of_marks(device="cuda")
+    assert [p.label for p in on_gpu.predict(images, unknown=True)] == TRUTH
+    assert on_gpu.check().accuracy == 1
+    assert toan.plot_predictions(on_gpu, images[0]).axes[0].patches
+    on_gpu.remove(3)
+    on_gpu.add(images[:1], [3])
+    on_gpu.save(tmp_path / "marks.toan")
+    on_cpu = Classifier.load(tmp_path / "marks.toan")
+    torch.testing.assert_close(on_gpu.scores(images), on_cpu.scores(images), rtol=0, atol=0.05)
+
+    on_gpu, on_cpu = (Classifier(trained, support, device=name) for name in ("cuda", "cpu"))
+    torch.testing.assert_close(on_gpu.scores(queries), on_cpu.scores(queries), rtol=0, atol=5e-3)

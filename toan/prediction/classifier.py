@@ -3,40 +3,31 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from toan.data import Entry, LabelledImage, Sources, labelled_images
+from toan.data import LabelledImage, Sources, labelled_images
 from toan.data.folders import OnError
 from toan.errors import InputError
 from toan.files import user_path
-from toan.models import FewShotModel, Model
+from toan.models import Model
 from toan.prediction import encoding, loading, photos, stored
 from toan.prediction.check import Check, check_examples
 from toan.prediction.encoded import Encoded
-from toan.prediction.examples import ExamplePhoto, Examples, as_bytes, relative_name, thumbnail
+from toan.prediction.examples import Examples
 from toan.prediction.loading import ModelSource
 from toan.prediction.photos import Labelled
-from toan.prediction.scorer import MOST_CALIBRATED, Logits, Method, Scorer, batches
+from toan.prediction.reader import Reader
+from toan.prediction.scorer import Method, Scorer
+from toan.prediction.trained import trained_method
 from toan.runs import record
-from toan.runtime.console import progress_bar
 from toan.runtime.packing import packed_state
 from toan_kernels.backends import Backend
-
-# Images that go through the model at a time. A GPU needs more to stay busy.
-CPU_BATCH = 8
-GPU_BATCH = 64
-
-# A trained model compares a left-out example with every class, so its calibration is limited to
-# MOST_CALIBRATED pairs of them, but leaves out at least this many examples.
-FEWEST_CALIBRATED = 20
 
 TOO_FEW_EXAMPLES = (
     "too few examples can be left out to tell how often the labels are right: give a second "
@@ -60,11 +51,6 @@ class Prediction:
     probability: float | None = None  # that the best class is the right one
     probabilities: tuple[float | None, ...] = ()  # the same for each of `top`
     known: float | None = None  # the probability of being of any class. None with one class
-
-
-class Batch(NamedTuple):
-    images: tuple[Any, ...]  # as they were given
-    pixels: Tensor  # [N, 3, H, W], on the CPU
 
 
 class Classifier:
@@ -102,11 +88,12 @@ class Classifier:
         opened = loading.open_model(model, backend, image_size)
         self._model: Model = loading.skipping_nothing(opened).to(device)
         self._pretrained = loading.is_pretrained(model)
-        self._backend, self._progress = backend, progress
+        self._backend = backend
         self._file: Path | None = None  # that it was loaded from
         self._saved_spread: float | None = None  # from that file
-        self._half = half and self._pretrained and self._half_is_harmless(images)
-        examples = self._encode_examples(images, support, tokens=self._pretrained)
+        half = half and self._pretrained and self._half_is_harmless(images)
+        self._reader = Reader(self._model, half, progress)
+        examples = self._reader.examples(images, support, tokens=self._pretrained)
         self._use(examples.without_copies([entry for entry, _ in images]))
 
     @property
@@ -147,7 +134,7 @@ class Classifier:
     def add(self, support: Labelled, labels: Iterable[Any] | None = None) -> None:
         """More examples, of new classes or present ones. Only they are encoded."""
         images, present = labelled_images(support, labels, "the added set"), self._examples
-        added = self._encode_examples(images, support, tokens=present.encoded.tokens is not None)
+        added = self._reader.examples(images, support, self._has_tokens)
         names = [photo.path or "an earlier example" for photo in present.photos]
         self._use(present.joined(added).without_copies([*names, *(entry for entry, _ in images)]))
 
@@ -178,7 +165,7 @@ class Classifier:
             weights=None if self._pretrained else packed_state(record.bare(model)),
             record=record.take(model, elsewhere=self._pretrained),
             examples=self._examples,
-            half=self._half,
+            half=self._reader.half,
             spread=self._scorer.spread,
         )
         stored.write(user_path(path), content, thumbnails)
@@ -199,14 +186,9 @@ class Classifier:
         content = stored.read(file)
         self._model = loading.stored_model(content, file, model, backend).to(device)
         self._pretrained = content.weights is None
-        self._backend, self._progress, self._file = backend, progress, file.absolute()
-        self._half, self._saved_spread = half and content.half, content.spread
-
-        examples = content.examples
-        encoded = self._blank(len(examples.labels), like=examples.encoded)
-        _copy_rows(encoded, 0, examples.encoded)
-        labels = examples.labels.to(self._model.device)
-        self._use(replace(examples, labels=labels, encoded=encoded))
+        self._backend, self._file, self._saved_spread = backend, file.absolute(), content.spread
+        self._reader = Reader(self._model, half and content.half, progress)
+        self._use(self._reader.placed(content.examples))
         return self
 
     def _use(self, examples: Examples) -> None:
@@ -215,9 +197,9 @@ class Classifier:
             Method() if self._pretrained else trained_method(self._model, ways),
             examples.encoded,
             examples.labels,
-            batch=self._batch_size,
+            batch=self._reader.batch_size,
             backend=self._backend,
-            progress=lambda folds, name: self._bar(name, "part", folds, delay=1),
+            progress=lambda folds, name: self._reader.bar(name, "part", iterable=folds, delay=1),
         )
         self._examples, self.classes, self._is_settled = examples, examples.classes, False
 
@@ -244,7 +226,7 @@ class Classifier:
         sample = _some(self._examples.photos, encoding.ALTERED_COPIES)
         found = (photo.pixels(self._model.image_size) for photo in sample)
         pixels = [image for image in found if image is not None]
-        return encoding.spread(self._model, pixels, self._half) if pixels else None
+        return encoding.spread(self._model, pixels, self._reader.half) if pixels else None
 
     def _check_request(self, top: int, unknown: bool) -> None:
         if top < 1:
@@ -285,98 +267,17 @@ class Classifier:
                 known=known,
             )
 
-    def _encode_examples(
-        self, images: Sequence[LabelledImage], support: Labelled, tokens: bool
-    ) -> Examples:
-        numbers, classes = photos.numbered("the support set", (label for _, label in images))
-        folder = user_path(support) if isinstance(support, str | os.PathLike) else None
-        encoded, origins = None, list[ExamplePhoto]()
-        for batch in self._read([entry for entry, _ in images], "support"):
-            some = encoding.encode(self._model, batch.pixels, tokens=tokens, half=self._half)
-            encoded = encoded or self._blank(len(images), like=some)
-            _copy_rows(encoded, len(origins), some)
-            for entry, image in zip(batch.images, batch.pixels, strict=True):
-                origins.append(_origin(entry, image, images[len(origins)].label, folder))
-        assert encoded is not None  # `labelled_images` refuses an empty set
-        return Examples(
-            tuple(classes), torch.tensor(numbers, device=self._model.device), encoded, origins
-        )
-
     def _encode_queries(
         self, images: Iterable[Any], on_error: OnError = None
     ) -> Iterator[tuple[tuple[Any, ...], Encoded]]:
         """Batches of these single images, each batch with its encoding."""
-        for sources, pixels in self._read(images, "queries", on_error):
+        for sources, pixels in self._reader.batches(images, "queries", on_error):
             self._settle()  # a stream may outlive a change of the examples
-            tokens = self._examples.encoded.tokens is not None
-            yield sources, encoding.encode(self._model, pixels, tokens=tokens, half=self._half)
-
-    def _read(self, images: Iterable[Any], name: str, on_error: OnError = None) -> Iterator[Batch]:
-        # A generator may wait for its next image, so it is never asked for more than is needed.
-        total, ahead = (len(images), self._batch_size) if isinstance(images, Sized) else (None, 0)
-        readable = photos.read_ahead(images, self._model.image_size, ahead, on_error)
-        with self._bar(name, "image", total=total) as bar:
-            while batch := list(islice(readable, self._batch_size)):
-                sources, pixels = zip(*batch, strict=True)
-                yield Batch(sources, torch.stack(pixels))
-                bar.update(len(batch))
-
-    def _blank(self, count: int, like: Encoded) -> Encoded:
-        """Room for all the examples at once: joining their batches would take twice as much."""
-
-        def blank(some: Tensor) -> Tensor:
-            return some.new_empty(count, *some.shape[1:], device=self._model.device)
-
-        model, shape = self._model, (count, *self._model.feature_shape)
-        order = torch.channels_last if len(shape) == 4 else torch.contiguous_format
-        features = torch.empty(shape, dtype=model.dtype, device=model.device, memory_format=order)
-        tokens = None if like.tokens is None else blank(like.tokens)
-        return Encoded(features, tokens, None if like.layouts is None else blank(like.layouts))
+            yield sources, self._reader.encode(pixels, self._has_tokens)
 
     @property
-    def _batch_size(self) -> int:
-        return CPU_BATCH if self._model.device.type == "cpu" else GPU_BATCH
-
-    def _bar(
-        self, name: str, unit: str, steps: Any = None, total: Any = None, **options: Any
-    ) -> Any:
-        return progress_bar(
-            name, total, unit, iterable=steps, leave=False, disable=not self._progress, **options
-        )
-
-
-def trained_method(model: Model, ways: int) -> Method:
-    """Training has set the scale of the logits, so calibration starts from a sharpness of 1."""
-    most = max(MOST_CALIBRATED // ways, FEWEST_CALIBRATED)
-    return Method(partial(trained_logits, model), sharpness=1.0, most_calibrated=most)
-
-
-def trained_logits(model: Model, support: Tensor, labels: Tensor, ways: int) -> Logits:
-    """The model's own logits, as a function of the queries' features."""
-
-    @torch.no_grad()
-    def logits(query: Tensor) -> Tensor:
-        supports = support.to(query.dtype)  # they differ under autocast
-        if query.is_cuda and isinstance(model, FewShotModel):
-            parts = [
-                model.compare(supports, labels, query[rows], ways)[:count]
-                for rows, count in batches(len(query), GPU_BATCH, padded=True)
-            ]
-            return encoding.finite("logits", torch.cat(parts).cpu())
-        return encoding.finite("logits", model.compare(supports, labels, query, ways).cpu())
-
-    return logits
-
-
-def _origin(entry: Entry, image: Tensor, label: Any, folder: Path | None) -> ExamplePhoto:
-    pixels, name = as_bytes(image), relative_name(entry.path, label, folder)
-    return ExamplePhoto(entry.path, name, entry.digest(pixels), thumbnail(pixels))
-
-
-def _copy_rows(target: Encoded, start: int, source: Encoded) -> None:
-    for whole, part in zip(target, source, strict=True):
-        if whole is not None and part is not None:
-            whole[start : start + len(part)] = part
+    def _has_tokens(self) -> bool:
+        return self._examples.encoded.tokens is not None
 
 
 def _some(items: Sequence[Any], most: int) -> Sequence[Any]:

@@ -28,7 +28,7 @@ from toan.data import (
     read_image,
 )
 from toan.data.folders import OnError
-from toan.data.images import checked_tensor
+from toan.data.images import Pixels, checked_tensor
 from toan.errors import InputError
 
 Labelled = Sources | Mapping[Any, Sources]
@@ -68,13 +68,16 @@ def read_ahead(
     With `on_error`, an unreadable image is reported to it and left out.
     """
     pool = ThreadPoolExecutor(min(torch.get_num_threads(), MOST_DECODERS))
-    waiting: deque[tuple[Readable, Future[Tensor]]] = deque()
+    waiting: deque[tuple[Readable, Future[Pixels | Tensor]]] = deque()
 
-    def start(image: Readable) -> Future[Tensor]:
-        if isinstance(image, Path | Photo):
-            return pool.submit(read, image, size)
+    def start(image: Readable) -> Future[Pixels | Tensor]:
+        # The threads run no PyTorch, which would start a pool of its own in each of them.
+        if isinstance(image, Path):
+            return pool.submit(read_image, image, size)
+        if isinstance(image, Photo):
+            return pool.submit(image.read, size)
         # An image in memory is read at once, because its owner may reuse or close it.
-        done: Future[Tensor] = Future()
+        done: Future[Pixels | Tensor] = Future()
         try:
             done.set_result(read(image, size))
         except InputError as error:
@@ -91,7 +94,7 @@ def read_ahead(
                     raise
                 on_error(error)
             else:
-                yield image, pixels
+                yield image, pixels if isinstance(pixels, Tensor) else as_float(pixels)
 
     try:
         for image in images:

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import toan_kernels
 from toan.prediction.encoded import Encoded, directions
+from toan_kernels import nearest
 from toan_kernels.backends import Backend
 
 CHANNELS = 128  # the first of a token's. A projection fitted to the examples did no better
@@ -44,9 +44,10 @@ class Match(NamedTuple):
 
 def tokens_of(maps: Tensor) -> Tensor:
     """A backbone's last maps [N, c, h, w] -> unit vectors [N, side, side, channels] in bfloat16."""
+    # One of two grids, so that the margin is whole cells and `nearest` meets few shapes.
     grid = 16 if min(maps.shape[2:]) >= 12 else 8
     margin = round(MARGIN * grid)
-    maps = F.adaptive_avg_pool2d(maps[:, :CHANNELS].float(), grid)
+    maps = F.interpolate(maps[:, :CHANNELS].float(), grid, mode="bilinear")
     middle = maps[:, :, margin:-margin, margin:-margin]
     return F.normalize(middle).movedim(1, -1).bfloat16().contiguous()
 
@@ -116,8 +117,8 @@ class Votes:
             cosines = cosines.masked_fill(self._groups == without[:, None], -torch.inf)
         in_class = self._labels == candidates[:, :, None]  # [P, candidates, S]
         by_class = torch.where(in_class, cosines[:, None], -torch.inf)
-        nearest = by_class.topk(min(SHOTS, len(self._labels)))
-        return torch.where(nearest.values.isfinite(), nearest.indices, nearest.indices[..., :1])
+        best = by_class.topk(min(SHOTS, len(self._labels)))
+        return torch.where(best.values.isfinite(), best.indices, best.indices[..., :1])
 
     def _best_cosines(self, query: Encoded, shots: Tensor) -> Tensor:
         """Each query token's best cosine in each candidate class: [P, candidates, n]."""
@@ -125,7 +126,7 @@ class Votes:
         # Every query is an episode of its own, because each has its own candidates.
         tokens = query.tokens.flatten(1, 2)[:, None]  # [P, 1, n, channels]
         keys = self._tokens[shots.to(tokens.device)]  # [P, candidates, K, n, channels]
-        found = toan_kernels.nearest(tokens, keys, layout="tokens", backend=self._backend)
+        found = nearest(tokens, keys, layout="tokens", backend=self._backend)
         return found.values[:, 0, :, :, 0].cpu()
 
     def _point(self, row: int, column: int) -> tuple[float, float]:

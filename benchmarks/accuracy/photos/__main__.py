@@ -13,10 +13,10 @@ from torch import Tensor
 from benchmarks.accuracy.photos import draws
 from benchmarks.accuracy.photos.features import EXAMPLES, QUERIES, SUBJECTS, Store, opened
 from toan.prediction import encoding
-from toan.prediction.classifier import trained_method
 from toan.prediction.encoded import Encoded, concatenated, directions
 from toan.prediction.loading import DEFAULT
 from toan.prediction.scorer import Method, Scorer
+from toan.prediction.trained import trained_method
 from toan.runs import PACKAGED
 
 RESULTS = Path(__file__).parents[2] / "results" / "photos.json"
