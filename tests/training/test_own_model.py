@@ -29,10 +29,10 @@ class Mine(toan.FewShotModel):
         self.temperature, self.unit = temperature, unit
 
     def logits(self, support, labels, query, ways):
-        prototypes, query = toan.class_means(support, labels, ways).flatten(1), query.flatten(1)
+        prototypes = toan.class_means(support, labels, ways).flatten(1)
         if self.unit:
-            prototypes, query = prototypes / prototypes.norm(dim=1, keepdim=True), query
-        return query @ prototypes.T / self.temperature
+            prototypes = prototypes / prototypes.norm(dim=1, keepdim=True)
+        return query.flatten(1) @ prototypes.T / self.temperature
 
 
 class Plain(nn.Module):
@@ -102,6 +102,9 @@ def test_the_commands_take_a_class_in_a_file(toan, data, source, tmp_path):
     toan(*train, "--out", run, "--resume", "--model", "toan").fails("toan, but the run has Mine")
     toan(*train, "--out", run, "--resume", "--episodes", 3).ok()
     assert_same_training(run, tmp_path / "whole")
+    assert (
+        "accuracy" in toan("evaluate", run, data, *EPISODE, "--episodes", 2, "--model", model).out
+    )
 
     toan(*train, "--out", tmp_path / "tuned", "--init", run, "--episodes", 1).ok()
     assert runs.read_config(tmp_path / "tuned")["model"] == runs.read_config(run)["model"]

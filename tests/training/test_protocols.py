@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,6 +123,7 @@ def test_resuming_with_other_functions_is_refused(data, tmp_path, change, messag
         ({"scheduler": steps, "halve_every": 2}, "leave out halve_every"),
         ({"scheduler": lr_scheduler.ReduceLROnPlateau}, "takes no metric"),
         ({"augment": lambda images: images[0]}, r"float images \[9, 3, 24, 24\], got"),
+        ({"augment": lambda images: (images - 0.5) / 0.05}, "augment's result"),
         ({"on_log": "wandb"}, "on_log must be a function"),
         ({"resize": SIZE - 1}, f"at least the model's image size, {SIZE}"),
         ({"val_ways": 6}, "val classes.*6-way"),
@@ -158,6 +160,19 @@ def test_with_resize_training_sees_random_crops_and_validation_the_centre(data, 
 
     assert corners_of(torch.cat(seen[:6]), "train") == {0, 1, 2, 3}
     assert len(corners_of(seen[6], "val")) == 1
+
+
+def test_the_protocol_in_the_docs_runs(data, tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    code = page.partition("### Another paper's protocol")[2].split("```")[1].removeprefix("python")
+    smaller = keywords(episodes=2, shots=2, image_size=32, resize=36, split=None)
+
+    def train(model, _, *, out, train=toan.train, **settings):
+        return train(model, data, out=tmp_path / out, **settings | smaller)
+
+    monkeypatch.setattr(toan, "train", train)
+    exec(code, {"toan": toan})
+    assert "'val_accuracy'" in capsys.readouterr().out
 
 
 def test_random_crop():

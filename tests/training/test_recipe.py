@@ -17,7 +17,7 @@ from tests.training.helpers import (
 from toan import runs
 from toan.data import EpisodeSampler, load_images, open_dataset
 from toan.data.episodes import MASK
-from toan.models import create_model
+from toan.models import MODELS, create_model
 from toan.training.augment import DRAWS, JITTER, augment, draws
 from toan.training.batches import Batches, Crops
 from toan.training.optimizer import orthogonalise
@@ -111,6 +111,16 @@ def test_the_defaults_follow_the_data():
     assert defaults([60] * 100, pretrained=True) == (7_200, 0, 5, 2)
     assert defaults([60] * 100, processes=7) == (17_997, 10_801, 5, 2)
     assert defaults([2, 9, 9]) == (300, 180, 3, 1)
+
+
+def test_gpbp_is_narrow_unless_a_class_has_its_own_width():
+    class Wide(MODELS["toan"]):
+        def __init__(self, encoder="conv4", *, bilinear_dim=256):
+            super().__init__(encoder, bilinear_dim=bilinear_dim)
+
+    defaults = RECIPES["fast"].model_defaults
+    assert defaults(MODELS["toan"]) == defaults(MODELS["relationnet+gpbp"]) == {"bilinear_dim": 128}
+    assert defaults(MODELS["lrpabn"]) == defaults(Wide) == {}
 
 
 def test_pretraining_changes_the_encoder_alone(data):

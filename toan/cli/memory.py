@@ -24,5 +24,7 @@ def out_of_memory(error: Exception, args: argparse.Namespace) -> str | None:
         return None
     flags = [f"--{name.replace('_', '-')}" for name in SIZES if name in args]
     advice = f"lower one of {', '.join(flags)}" if flags else "use fewer or smaller images"
-    kept = ". A run keeps its last checkpoint, which resumes only with the same sizes"
-    return f"out of memory on {where}: {advice}{otherwise}{kept if 'resume' in args else ''}"
+    message = f"out of memory on {where}: {advice}{otherwise}"
+    if "resume" in args:  # the command trains
+        message += ". A run keeps its last checkpoint, which resumes only with the same sizes"
+    return message

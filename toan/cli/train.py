@@ -46,7 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a keyword of your own class; VALUE is a Python literal, or else a text",
     )
 
-    flags.add_options(parser.add_argument_group("training"), Settings.options() | INTERVALS)
+    training = parser.add_argument_group("training", "The defaults shown are --recipe paper's.")
+    flags.add_options(training, Settings.options() | INTERVALS)
     flags.add_compute(parser)
 
 

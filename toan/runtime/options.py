@@ -10,6 +10,8 @@ import numpy as np
 
 from toan.errors import InputError
 
+ABOVE_ZERO = math.ulp(0)  # the smallest positive float: as `least`, it refuses 0 itself
+
 
 @dataclass(frozen=True)
 class Option:
@@ -39,7 +41,7 @@ class Option:
         if self.kind is int:
             whole = f"a whole number of {self.lowest} or more"
             return "a positive integer" if self.lowest == 1 else whole
-        start = "above 0" if self.lowest == math.ulp(0) else f"of {self.lowest:g} or more"
+        start = "above 0" if self.lowest == ABOVE_ZERO else f"of {self.lowest:g} or more"
         end = f" and below {self.below:g}" if self.below < math.inf else ""
         return f"a number {start}{end}"
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from toan.data import EpisodeSampler
 from toan.errors import InputError
+from toan.models.episode import check_pixels
 from toan.training.augment import DRAWS, augment, draws, random_crop, roughen
 
 
@@ -91,6 +92,7 @@ def _checked(result: object, images: Tensor, image_size: int) -> Tensor:
     """The user's augmentation may keep the images' size, or crop them to the model's."""
     shapes = {images.shape, (len(images), 3, image_size, image_size)}
     if isinstance(result, Tensor) and result.is_floating_point() and result.shape in shapes:
+        check_pixels("augment's result", result)  # or testing would see other inputs than training
         return result.to(images.device)
     wanted = " or ".join(sorted(str(list(shape)) for shape in shapes))
     got = type(result).__name__

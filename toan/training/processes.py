@@ -29,8 +29,13 @@ class Processes:
     def any(self, flag: bool) -> bool:
         return bool(self.sum(torch.tensor(int(flag))))
 
+    def all(self, flag: bool) -> bool:
+        return not self.any(not flag)
+
     def agree(self, number: int) -> bool:
-        return not self.any(int(self.sum(torch.tensor(number))) != number * self.count)
+        """Whether all processes have the same number: then each one's equals their mean."""
+        total = int(self.sum(torch.tensor(number)))
+        return self.all(total == number * self.count)
 
 
 def launched_processes() -> int:

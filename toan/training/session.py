@@ -49,7 +49,7 @@ def train_run(
             raise InputError("all processes need the same options, data set and run folder")
 
         # The images may fit one GPU and not another, but the processes capture together or not.
-        graphed = not processes.any(not (compute.graphs and _can_capture(plan, request, device)))
+        graphed = processes.all(compute.graphs and _can_capture(plan, request, device))
         with graphs.side_stream(device) if graphed else nullcontext():
             step = TrainStep(plan.model, plan.train, plan.settings, processes, request.functions)
         module = module_of(plan.model)

@@ -1,6 +1,5 @@
 """What decides a run's result: its settings, which are stored, and the user's functions."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from toan.errors import InputError
 from toan.evaluation.protocol import QUERIES, SHOTS, WAYS
-from toan.runtime.options import Checked, Option
+from toan.runtime.options import ABOVE_ZERO, Checked, Option
 
 RECIPE = Option("paper", "each has its own defaults", ("paper", "fast", "pairs"))
 LARGEST_RATE = 3.4e38  # the rate is a float32 tensor
@@ -36,11 +35,11 @@ class Settings(Checked):
     episodes: int = Option(300_000, "in all, over all processes").field()
     pretrain: int = Option(0, "of --episodes, those that pre-train the encoder", least=0).field()
     episodes_per_step: int = Option(1, "in one update; the default is for each process").field()
-    lr: float = Option(1e-3, "the largest rate", least=math.ulp(0), below=LARGEST_RATE).field()
+    lr: float = Option(1e-3, "the largest rate", least=ABOVE_ZERO, below=LARGEST_RATE).field()
     halve_every: int = Option(100_000, "episodes at each rate").field()
     clip: float = Option(0.5, "largest gradient norm, 0 for any").field()
     multi_shot_weight: float = Option(
-        0.0, "of the loss on episodes of --shots shots, with --recipe pairs; there it is 1"
+        0.0, "of the loss on episodes of --shots shots, which is 1 in --recipe pairs"
     ).field()
     augment: bool | None = Option(
         None, "random crops, flips and colours (the recipe decides)", optional=bool

@@ -19,6 +19,7 @@ TUNING_LENGTH = 0.4  # of the episodes of a run from scratch
 FEWEST_EPISODES = 300
 VALIDATIONS = 5
 WARMUP = 0.02  # of the episodes of a cosine
+PAPER_BILINEAR_DIM = 1024
 BILINEAR_DIM = 128  # the cost of a pair grows with M, and a short run needs many pairs
 SMALLEST_CROP = 0.55  # for shrunk images, so that on average a crop keeps the image's own scale
 SMALLEST_SIZE = 32  # smaller images have no pixels to spare
@@ -50,7 +51,9 @@ class ShortRecipe(Recipe):
 
     def model_defaults(self, model_class: type) -> dict[str, Any]:
         has_gpbp = issubclass(model_class, (MODELS["toan"], MODELS["relationnet+gpbp"]))
-        if has_gpbp and "bilinear_dim" in model_options(model_class):
+        width = model_options(model_class).get("bilinear_dim")
+        # A subclass that has chosen a width of its own keeps it.
+        if has_gpbp and width and width.default == PAPER_BILINEAR_DIM:
             return {"bilinear_dim": BILINEAR_DIM}
         return {}
 
