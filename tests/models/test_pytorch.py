@@ -103,3 +103,39 @@ def test_a_float32_model_stays_float32_under_a_float64_default(name):
         assert logits.dtype == torch.float32
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"name": name} for name in MODELS]
+    + [{"backbone": "resnet64"}, {"name": "protonet", "backbone": "resnet12"}],
+    ids=str,
+)
+def test_on_mps_batch_norm_gets_contiguous_maps(options, monkeypatch):
+    """Before PyTorch 2.14, its backward pass there is wrong for any other layout."""
+    model = small(**options, image_size=22, backend="torch")
+    support, query, query_labels = episode(model, 2, 1, 2)
+    batch_norm, contiguous = nn.functional.batch_norm, []
+
+    def watched(maps, *args, **keywords):
+        contiguous.append(maps.is_contiguous())
+        return batch_norm(maps, *args, **keywords)
+
+    monkeypatch.setattr(nn.functional, "batch_norm", watched)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
+    model.loss(support, None, query, query_labels)
+    assert len(contiguous) >= 4
+    assert all(contiguous)
+
+
+@pytest.mark.parametrize("name", ["bitomm", "bifrn"])
+def test_autocast_gives_layer_norms_float32(name):
+    """On the CPU, their backward pass sums a half-precision input's gradients in that type."""
+    model, types = small(name, image_size=32), set()
+    for layer in model.modules():
+        if isinstance(layer, nn.LayerNorm):
+            layer.register_forward_pre_hook(lambda _, inputs: types.add(inputs[0].dtype))
+    support, query, query_labels = episode(model, 2, 1, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        model.loss(support, None, query, query_labels)
+    assert types == {torch.float32}

@@ -79,7 +79,9 @@ class BiTOMM(FewShotModel):
         y, x = torch.meshgrid(steps, steps, indexing="ij")
         # Fractions of the side fit maps of any size, and |x| fits a mirror image.
         places = torch.stack([y, x.abs(), y * y], -1).flatten(0, 1)
-        tokens = self.refine(descriptors(maps) + self.place(places))
+        # Under autocast the tokens stay float32: on the CPU, a layer norm would otherwise sum its
+        # weights' gradients in half precision.
+        tokens = self.refine(descriptors(maps).to(self.log_sharpness.dtype) + self.place(places))
         tokens = self.norm(tokens.flatten(0, 1)).view_as(tokens)
         weights = at_least_float32(self.weigh(tokens))[..., 0].softmax(-1)
         keys = F.normalize(self.key(tokens), dim=-1) * (self.log_sharpness / 2).exp()

@@ -134,19 +134,12 @@ class LowRankProduct(nn.Module):
         init_convs(self)
 
     def forward(self, prototypes: Tensor, query: Tensor) -> Tensor:
-        a = _project(self.u, self.u_norm, prototypes)  # [M, C, hw]
-        b = _project(self.v, self.v_norm, query)  # [M, P, hw]
-        # One matrix product for each of the M channels, so that no Hadamard product is written.
-        return ((a / a.shape[-1]) @ b.mT).permute(2, 1, 0)
-
-
-def _project(conv: nn.Conv2d, norm: nn.BatchNorm2d, maps: Tensor) -> Tensor:
-    """`norm(conv(maps))` with its channels first: [N, c, h, w] -> [M, N, hw]."""
-    if is_plain(conv, nn.Conv2d) and is_plain(norm, nn.BatchNorm2d) and conv.kernel_size == (1, 1):
-        # These layers treat all positions alike, so the maps can be the rows of one image. That
-        # transposes c channels before the conv, and not M after it.
-        return conv_norm(conv, norm, maps.flatten(2).transpose(0, 1).contiguous()[None])[0]
-    return norm(conv(maps)).flatten(2).transpose(0, 1)
+        # With channels outermost, each of the M channels is one matrix product over positions, and
+        # no Hadamard product is written. Transposing c channels costs less than M would.
+        a = conv_norm(self.u, self.u_norm, prototypes.contiguous()).flatten(2)  # [C, M, hw]
+        b = conv_norm(self.v, self.v_norm, query.contiguous()).flatten(2)  # [P, M, hw]
+        pooled = (a / a.shape[-1]).transpose(0, 1) @ b.permute(1, 2, 0)  # [M, C, P]
+        return pooled.permute(2, 1, 0)
 
 
 class PositionMap(ClassMean):
