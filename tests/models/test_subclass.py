@@ -101,6 +101,7 @@ def test_a_subclass_records_its_class_and_what_json_holds_of_its_arguments():
     "build",
     [
         lambda: create_model(Mine, backbone="convnet64", image_size=22, temperature=3.0),
+        lambda: Mine(temperature=None),
         lambda: OwnLayers(6),
         lambda: FixedBackbone(3.0, image_size=32, bilinear_dim=8),
         lambda: Narrow(encoder="resnet64", image_size=32, groups=2),
@@ -111,6 +112,15 @@ def test_a_subclass_is_built_again_from_its_config(build):
     twin = rebuilt(model)
     assert twin.config == model.config
     twin.load_state_dict(model.state_dict())
+
+
+def test_a_required_argument_that_json_cannot_hold_is_named():
+    class Needy(Mine):
+        def __init__(self, activation):
+            super().__init__(activation=activation)
+
+    with pytest.raises(InputError, match=r"Needy can't be built.*'activation'"):
+        rebuilt(Needy(torch.abs))
 
 
 def test_an_encoder_option_that_a_class_ignores_is_refused():

@@ -1,5 +1,6 @@
 """`create_model`, and the table of the classes that it knows by name."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -27,9 +28,25 @@ from toan.runtime.compute import BACKEND
 MODELS: dict[str, type[FewShotModel]] = {
     cls.builtin_name: cls
     for cls in (
-        *(TOAN, ProtoNet, MatchingNet, RelationNet, DN4, PABN, LRPABN),
-        *(ProtoNetTOMM, MatchingNetTOMM, RelationNetTOMM, RelationNetGPBP, CosineProtoNet),
-        *(PCM, SoSN, CovaMNet, FRN, CrossTransformers, BiFRN, BiTOMM),
+        TOAN,
+        ProtoNet,
+        MatchingNet,
+        RelationNet,
+        DN4,
+        PABN,
+        LRPABN,
+        ProtoNetTOMM,
+        MatchingNetTOMM,
+        RelationNetTOMM,
+        RelationNetGPBP,
+        CosineProtoNet,
+        PCM,
+        SoSN,
+        CovaMNet,
+        FRN,
+        CrossTransformers,
+        BiFRN,
+        BiTOMM,
     )
 }
 _STORED_ONLY: dict[str, type[FewShotModel]] = {
@@ -54,6 +71,8 @@ def create_model(
     cls = find_model(name)
     BACKEND.check("backend", backend)
     given = {key: value for key, value in options.items() if value is not None}
+    if cls not in MODELS.values():  # to a user's class, None may be a value like any other
+        given |= {key: options[key] for key in own_keywords(cls) if key in options}
     known = ["backbone", *ENCODER_OPTIONS, *own_keywords(cls)]
     if unknown := [key for key in given if key not in known]:
         label = name if isinstance(name, str) else cls.__name__
@@ -89,22 +108,31 @@ def _construct(cls: type[FewShotModel], given: dict[str, Any], pretrained: bool)
     """The encoder's options also travel inside `encoder`, since a user's class may pass only that
     argument on to `FewShotModel`."""
     keywords = constructor_keywords(cls)
-    # In a configuration, "custom" stands for a module: at best, the class makes it itself.
-    offered = {**given, "pretrained": pretrained}
-    if offered.get("backbone") == CUSTOM:
-        del offered["backbone"]
+    offered = dict(given) if pretrained else {**given, "pretrained": False}
+    if offered.get("backbone") == CUSTOM:  # a configuration's name for a module
+        del offered["backbone"]  # so the class has to make it itself
     arguments = {key: value for key, value in offered.items() if key in keywords}
     backbone = offered.get("backbone", keywords.get("encoder"))
     if "encoder" not in keywords or "backbone" in keywords or backbone is None:
-        return cls(**arguments)
+        return _call(cls, arguments)
 
     size, frozen = given.get("image_size"), given.get("freeze_backbone", False)
+    choice = EncoderChoice(backbone, size, frozen, pretrained)
     try:
-        return cls(encoder=EncoderChoice(backbone, size, frozen, pretrained), **arguments)
+        return _call(cls, {"encoder": choice, **arguments})
     except TypeError as error:
         if "multiple values for" not in str(error):
             raise
-    return cls(**arguments)  # it names its encoder itself: `super().__init__("conv4", **options)`
+    # The class names its encoder itself, as in `super().__init__("conv4", **options)`.
+    return _call(cls, arguments)
+
+
+def _call(cls: type[FewShotModel], arguments: dict[str, Any]) -> FewShotModel:
+    try:
+        inspect.signature(cls.__init__).bind(None, **arguments)
+    except TypeError as error:
+        raise InputError(f"{cls.__name__} can't be built from these options: {error}") from None
+    return cls(**arguments)
 
 
 def _check_encoder(model: FewShotModel, given: dict[str, Any]) -> None:

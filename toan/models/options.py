@@ -15,7 +15,8 @@ ENCODER_OPTIONS = {
     "freeze_backbone": Option(False, "keep a pretrained backbone fixed"),
 }
 
-# What the built-in models' keywords mean and allow. Each model's default is in its constructor.
+# What the built-in models' keywords mean and allow. The first value gives only the type: each
+# model's default is in its constructor.
 OPTIONS = {
     "embedding": Option("shared", "TOMM's d", ("shared", "separate", "none")),
     "key_channels": Option(1, "c', the width of the attention's queries and keys"),
