@@ -128,7 +128,7 @@ def test_classes_that_the_run_has_seen_give_a_warning(evaluate, trained, tmp_pat
 
 
 def test_another_data_set_is_tested_whole(evaluate, tmp_path):
-    other = write_classes(tmp_path / "other", "abcd")
+    other = write_classes(tmp_path / "other", "abcd", seed=1)
     assert "all 4 classes of other" in evaluate(data=other).ok().out
     evaluate("--classes", "test", data=other).fails("lacks the run's test classes", "--classes all")
 

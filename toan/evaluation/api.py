@@ -90,7 +90,7 @@ def evaluate(
         part=tested.part,
         classes=len(tested.classes),
         training_classes=tested.trained_on,
-        model=ready.config["name"],
+        model=str(ready.config["name"]),
         trained_episodes=origin.episode if origin else None,
         photos_digest=_photos_digest(tested.catalog, images),
         pixels_digest=images.fingerprint[:16],

@@ -16,7 +16,7 @@ COMPILED = "_orig_mod."  # torch.compile puts this into the names of the weights
 def check_fit(target: Mapping[str, Any], stored: Mapping[str, Any], path: Path) -> None:
     """Refuse unless both state dicts have the same names and shapes."""
     for name in sorted(target.keys() | stored.keys()):
-        if name in stored and is_lazy(target.get(name)):
+        if name in stored and name in target and is_lazy(target[name]):
             continue  # a lazy layer takes its shape from the weights
         wanted, found = _describe(target, name), _describe(stored, name)
         # Format 1 stored scalar parameters with shape [], and the models now give them [1].
