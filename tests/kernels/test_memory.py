@@ -86,6 +86,8 @@ def test_the_torch_back_end_holds_one_chunk(monkeypatch, case, elements):
 @pytest.mark.parametrize("metric", ["dot", "euclidean"])
 def test_no_similarity_matrix(each, metric):
     case = Case("nearest", queries=1, ways=1, shots=1, size=(24, 24), key_channels=4, metric=metric)
+    if each.interpreted and metric == "euclidean":
+        pytest.skip("slow in the interpreter, and it has the same tiles as dot")
     if each.backend == "torch" and not each.large:
         pytest.skip("one of its tiles holds this case whole")
     assert_never_holds(576 * 576, each, case)

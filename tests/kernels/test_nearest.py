@@ -31,7 +31,7 @@ SHAPES = {
     "7x9-on-21x21": dict(size=(7, 9), key_size=(21, 21), **ONE_PAIR),
     "21x21-on-3x3": dict(size=(21, 21), key_size=(3, 3), **ONE_PAIR),
     "many-keys": dict(size=(1, 3), key_size=(54, 54), mask=True, queries=1, ways=1),
-    **{f"{d}-channels": dict(key_channels=d, queries=1) for d in (1, 3, 48, 640)},
+    **{f"{d}-channels": dict(key_channels=d, size=(2, 3), **ONE_PAIR) for d in (1, 3, 48, 640)},
 }
 
 

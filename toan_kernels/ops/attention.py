@@ -60,8 +60,12 @@ def _keeps_weights(episode: Episode, backend: str) -> bool:
     if not value.is_cpu or value.dtype == torch.float64 or backend not in ("auto", "cpu"):
         return False
     _, supports, positions, channels = value.shape
-    # An exported program would be tied to the sizes on one side of the rule.
-    return not torch.compiler.is_exporting() and bool(2 * supports * positions <= ways * channels)
+    return not is_recorded() and bool(2 * supports * positions <= ways * channels)
+
+
+def is_recorded() -> bool:
+    """Whether this call is recorded in a program, which may run on other sizes and devices."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def empty_statistics(x: Attention) -> Tensor:

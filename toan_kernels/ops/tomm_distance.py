@@ -88,7 +88,7 @@ def _saves_differences(x: Distance, backend: str) -> bool:
     a, target, _ = x
     if not target.is_cpu or target.dtype != torch.float32 or backend not in ("auto", "cpu"):
         return False
-    if torch.compiler.is_exporting():  # the program would be tied to one side of the rule
+    if attention.is_recorded():
         return False
     unpadded = target.shape[-1] % 16 == 0  # as the kernel writes them
     many_keys = a.key.shape[1] * a.key.shape[2] >= MANY_KEYS * a.ways
@@ -125,7 +125,7 @@ def tomm_distance_forward(
     differentiated: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The distances, and for the backward pass the softmax's statistics and a receipt."""
+    """The distances, and for the backward pass: statistics, differences and a receipt."""
     tensors = contiguous(target, weights, query, key, value, offsets, key_mask, seed)
     x = _record(*tensors, shots, joint, scale, dropout_p, keep)
     ran = choice.settle("tomm_distance", x, backend, differentiated)
