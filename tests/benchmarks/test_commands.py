@@ -90,6 +90,12 @@ def test_publishing_rewrites_only_the_figures(tmp_path, monkeypatch):
     assert "| Work | `epyc-zen3` | `epyc-zen5` |" in after
     assert Image.open(commands.CHART).format == "PNG"
 
+    results = read(RECORDED)
+    results["races"] = {name: race for name, race in results["races"].items() if race["searched"]}
+    (tmp_path / "short.json").write_text(json.dumps(results))
+    run("publish", RECORDED, "--short", tmp_path / "short.json")
+    assert "is 1.00 of that with the wide search" in commands.PAGE.read_text(encoding="utf-8")
+
 
 def raced(variant, best, searched=True, **trials):
     samples = {variant: [best] * 3, "fused": [1.0] * 3}
