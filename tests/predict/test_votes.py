@@ -164,7 +164,9 @@ def test_half_precision_only_where_it_is_native_and_harmless(patches, monkeypatc
 
     barely_different = queries[:1] + 0.002 * F.one_hot(torch.arange(4), 16).view(4, 1, 1, 16)
     barely_different[:, :, 0, 0] += 0.004 * torch.arange(4).view(4, 1)
-    assert not Classifier("dinov2", barely_different.clamp(0, 1), "aabb", image_size=16)._reader.half
+    assert not Classifier(
+        "dinov2", barely_different.clamp(0, 1), "aabb", image_size=16
+    )._reader.half
 
     monkeypatch.setattr(encoding, "has_native_bfloat16", lambda device: False)
     assert torch.equal(classifier_of_marks().scores(queries), full.scores(queries))
