@@ -9,6 +9,7 @@
 #include "gpbp/direct.h"
 #elif !defined(TOAN_BFLOAT16)
 #include "block/stem.h"
+#include "block/stem_forward.h"
 #include "conv/weights.h"
 #include "core/peak.h"
 #include "gpbp.h"

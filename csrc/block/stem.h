@@ -1,7 +1,7 @@
 // The encoder's first block: an unpadded 3×3 conv of RGB images, LeakyReLU and a 2×2 max-pool.
 // The conv's output is 21 times the image and costs little to make, so it is never written: batch
 // norm comes from the moments of the 3×3 neighbourhoods, and the backward pass runs the conv
-// again.
+// again. The forward pass is in stem_forward.h.
 #pragma once
 
 #include "block/activate.h"
@@ -98,20 +98,7 @@ struct WindowStrip {
   }
 };
 
-// `weights` is [28, O].
-void stem_forward(Floats images, Floats weights, float slope, Floats out, int threads) {
-  parallel(
-      images.shape[0], threads, [&](Arena& arena) { return WindowStrip(weights.shape[1], arena); },
-      [=](Index image, const WindowStrip strip) {
-        strip.for_each(images, weights.data, image, [=](Index windows, Index first) INLINED {
-          strip.for_windows(windows, [=](Index i, float*, const Vec* y) INLINED {
-            store(out.data + first + i, leaky_relu(window_max<4>(y), slope));
-          });
-        });
-      });
-}
-
-// `dweights` is [N, 28, O], each image's own.
+// `weights` is [28, O], and `dweights` is [N, 28, O], each image's own.
 void stem_backward(Floats images, Floats weights, float slope, Floats grad, Floats dweights,
                    int threads) {
   const Index o = weights.shape[1];
