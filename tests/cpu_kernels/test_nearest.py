@@ -155,6 +155,7 @@ def test_unchecked_labels_may_leave_a_class_empty_and_a_support_out():
     x = search(integers(1, 1, 20, 16), integers(1, 3, 60, 16), 2, False, (0, 2))
     values, indices = cpu.nearest_forward(x)
     assert values[:, :, 0].eq(-torch.inf).all() and indices[:, :, 0].eq(-1).all()
-    assert torch.equal(indices[:, :, 1:], reference.nearest(x._replace(offsets=x.offsets[1:]))[1])
+    only_class = x._replace(key=x.key[:, :2], offsets=x.offsets[1:])
+    assert torch.equal(indices[:, :, 1:], reference.nearest(only_class)[1])
     _, dkey = cpu.nearest_backward(x, indices, torch.ones_like(values))
     assert dkey[:, :2].any() and not dkey[:, 2].any()
