@@ -77,7 +77,8 @@ class Report:
         shards = max(1, min(MAX_SHARDS, facts["cores"] - 1, room)) if "checks" in parts else 0
         backend, shares = facts["backend"], [slice(i, None, shards) for i in range(shards)]
         work = [partial(checks.run, backend, scope, share) for share in shares]
-        work += [partial(steps.training, backend, bool(self.rehearse))] * ("training" in parts)
+        if "training" in parts:
+            work.append(partial(steps.training, backend, bool(self.rehearse)))
         outcomes = self.data["checks"] = {}
         trained = self.data["training"] = {}
         for errors, (kind, value) in enumerate(jobs.run(work, deadline)):
@@ -145,7 +146,9 @@ class Report:
             ]
         lines += [f"Failed: {name}" for name in self.data["failures"]]
         missed = Counter(name.partition(": ")[0] for name in self.data["not_run"])
-        lines += [f"Not run: {part}" + f", {n} rows" * (n > 1) for part, n in missed.items()]
+        lines += [
+            f"Not run: {part}" + (f", {n} rows" if n > 1 else "") for part, n in missed.items()
+        ]
         if reason := self.data["machine"].get("why_not_triton"):
             lines.append(f"This is the torch back end. Triton's can't run here: {reason}.")
         if self.rehearse:
@@ -183,8 +186,9 @@ def main() -> None:
     racing = "races" in args.only
     scope = "rehearsal" if args.rehearse else "all" if args.all_checks else "essential"
     report.check_and_train(args.only, scope, start + budget * (CHECKS_SHARE if racing else 1))
-    for title in steps.RACES * racing:
-        report.race(title, start + budget)
+    if racing:
+        for title in steps.RACES:
+            report.race(title, start + budget)
     print(report.summary())
     sys.exit(1 if report.data["failures"] else 0)
 
