@@ -118,6 +118,19 @@ class Normalisation(NamedTuple):
     eps: float
 
 
+class Folding(NamedTuple):
+    """`fold` → the weight and bias of one conv that equals a conv and then a batch norm."""
+
+    weight: Tensor  # [O, c, k, k]
+    bias: Tensor | None  # [O], as are the batch norm's four
+    gain: Tensor
+    shift: Tensor
+    mean: Tensor
+    variance: Tensor
+    eps: float
+    dtype: torch.dtype  # of the resulting weight
+
+
 class Images(NamedTuple):
     """`stem_moments` → the float64 mean [27] and covariance [27, 27] of 3×3 neighbourhoods."""
 

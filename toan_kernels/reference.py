@@ -16,6 +16,7 @@ from toan_kernels.inputs import (
     Attention,
     Conv,
     Distance,
+    Folding,
     Images,
     MomentsGradient,
     Normalisation,
@@ -190,6 +191,12 @@ def normalise(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
     variance, mean = torch.var_mean(at_least_float32(maps), (0, 1, 2), correction=0)
     normal = (maps - mean) * (x.weight * torch.rsqrt(variance + x.eps)) + x.bias
     return activate(x.activation._replace(maps=normal.to(maps))), mean, variance
+
+
+def fold(x: Folding) -> tuple[Tensor, Tensor]:
+    gain = x.gain * torch.rsqrt(at_least_float32(x.variance) + x.eps)
+    offset = -x.mean if x.bias is None else x.bias - x.mean
+    return (x.weight * gain[:, None, None, None]).to(x.dtype), x.shift + gain * offset
 
 
 def stem_moments(x: Images) -> tuple[Tensor, Tensor]:

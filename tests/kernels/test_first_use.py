@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import toan_kernels as tk
 from toan_kernels import __main__ as command
 from toan_kernels import backends, reference
+from toan_kernels.nn import ConvBlock
 
 from .accuracy import Target, assert_within_bounds, check, differentiate
 from .cases import PATHS, Case
@@ -253,7 +254,7 @@ def test_the_callers_choice_of_sdpa_kernels_does_not_stop_the_check(planted):
 
 
 def test_an_earlier_device_assert_is_raised_as_the_callers(planted, monkeypatch):
-    monkeypatch.setattr(checking, "_wait_for", raising(RuntimeError("device-side assert")))
+    monkeypatch.setattr(checking, "wait_for", raising(RuntimeError("device-side assert")))
     with pytest.raises(RuntimeError, match=r"^device-side assert"):
         call()
     assert stored() == []
@@ -263,7 +264,7 @@ def test_a_kernel_that_spoils_the_context_stops_this_process_and_not_the_next(gp
     with monkeypatch.context() as patch:
 
         def spoil(out):
-            patch.setattr(checking, "_wait_for", raising(RuntimeError("illegal memory access")))
+            patch.setattr(checking, "wait_for", raising(RuntimeError("illegal memory access")))
             return out
 
         gpu.plant(spoil)
@@ -449,3 +450,63 @@ def test_the_command_shows_what_was_chosen_and_why(gpu, capsys):
 def test_tuning_without_a_gpu_says_so():
     with pytest.raises(SystemExit, match="PyTorch sees no GPU"):
         command.main(["tune"])
+
+
+def run_blocks(backend, dtype=torch.float32):
+    """Every kernel of the conv block and of the moments: a training step, and then inference."""
+    torch.manual_seed(0)
+    blocks = torch.nn.Sequential(
+        ConvBlock(3, 8, padding=0, pool=True, backend=backend),
+        ConvBlock(8, 8, padding=1, pool=True, slope=0.2, backend=backend),
+    )
+    relate, images = tk.GPBP(8, 8, 2, backend=backend), torch.rand(4, 3, 12, 12)
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        maps = blocks(images)
+        with torch.no_grad():
+            inferred = blocks.eval()(images), blocks[1].finish(maps)
+        z = relate(maps.expand(4, -1, -1, -1, -1), maps)
+    z.float().square().mean().backward()
+    return *inferred, z, blocks[0].conv.weight.grad
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_the_block_kernels_pass_their_check(gpu, capsys, dtype):
+    run_blocks("auto", dtype)
+    checked = {key.op for key in first_use._backends}
+    assert checked >= {"stem", "stem_moments", "normalise", "activate", "conv", "fold", "moments"}
+    assert set(first_use._backends.values()) == {"triton"}
+    assert capsys.readouterr().err.count("the conv blocks") == 1
+    gpu.restart()
+    run_blocks("auto", dtype)
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        "activate_forward",
+        "conv_forward",
+        "fold_forward",
+        "moments_backward",
+        "moments_forward",
+        "normalise_backward",
+        "normalise_forward",
+        "stem_backward",
+        "stem_forward",
+        "stem_moments_forward",
+    ],
+)
+def test_a_wrong_block_kernel_gives_one_warning_and_pytorch_runs(gpu, monkeypatch, kernel):
+    right = getattr(kernels, kernel)
+
+    def wrong(*args):
+        out = right(*args)
+        return 1.1 * out if torch.is_tensor(out) else (*out[:-1], 1.1 * out[-1])
+
+    monkeypatch.setattr(kernels, kernel, wrong)
+    gpu.times["on_torch"] = 0.5
+    with pytest.warns(RuntimeWarning, match="Triton disagrees") as caught:
+        got = run_blocks("auto")
+    (warning,) = caught
+    assert f"for {kernel.rpartition('_')[0]} (" in str(warning.message)
+    torch.testing.assert_close(got, run_blocks("reference"), rtol=1e-3, atol=1e-4)

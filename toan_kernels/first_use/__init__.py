@@ -10,23 +10,22 @@ from typing import Any
 import torch
 
 from toan_kernels.backends import warn_once
-from toan_kernels.first_use import store
+from toan_kernels.first_use import blocks, store
 from toan_kernels.first_use.check import Choice, DeviceFault, check_and_time
-from toan_kernels.first_use.key import CacheKey, key_of
+from toan_kernels.first_use.key import key_of
+from toan_kernels.first_use.store import Key
 from toan_kernels.triton.samples import GRADIENTS
 
 PLEASE_REPORT = "Please send us this message and the output of `python -m toan_kernels`."
 
-_backends: dict[CacheKey, str] = {}
+_backends: dict[Key, str] = {}
 _warned: set[str] = set()  # ops
 _one_at_a_time = threading.Lock()
 
 
 def prefers_triton(op: str, x: Any, differentiated: bool) -> bool:
     """From memory, from disk, or from a check made now. `x` is the op's record of `inputs.py`."""
-    if op not in GRADIENTS:  # the conv block's kernels save passes over memory at every size
-        return True
-    key = key_of(op, x, differentiated)
+    key = key_of(op, x, differentiated) if op in GRADIENTS else blocks.key_of(op, x, differentiated)
     if key not in _backends:
         with _one_at_a_time:
             if key not in _backends:
@@ -37,7 +36,7 @@ def prefers_triton(op: str, x: Any, differentiated: bool) -> bool:
     return _backends[key] == "triton"
 
 
-def _remember(key: CacheKey, choice: Choice) -> None:
+def _remember(key: Key, choice: Choice) -> None:
     _backends[key] = choice.backend
     if choice.fault and key.op not in _warned:
         _warned.add(key.op)
@@ -48,17 +47,20 @@ def _remember(key: CacheKey, choice: Choice) -> None:
         )
 
 
-def _check_in_a_thread(key: CacheKey, x: Any) -> Choice:
+def _check_in_a_thread(key: Key, x: Any) -> Choice:
     """A new thread has none of the caller's autocast, inference mode, dispatch modes, saved tensor
     hooks or memory pool, and may use autograd even from within a custom op."""
-    _announce(key.op)
+    _announce("the conv blocks" if isinstance(key, blocks.BlockKey) else key.op)
     outcome: Future[Choice] = Future()
     cancelled = threading.Event()
 
     def work() -> None:
         try:
             with torch.cuda.device(key.device) if key.device.type == "cuda" else nullcontext():
-                outcome.set_result(check_and_time(key, x, cancelled))
+                if isinstance(key, blocks.BlockKey):
+                    outcome.set_result(blocks.check_block(key, x))
+                else:
+                    outcome.set_result(check_and_time(key, x, cancelled))
         except BaseException as error:
             outcome.set_exception(error)
 
@@ -79,9 +81,9 @@ def _check_in_a_thread(key: CacheKey, x: Any) -> Choice:
 
 
 @functools.cache
-def _announce(op: str) -> None:
+def _announce(what: str) -> None:
     print(
-        f"toan_kernels: compiling and checking {op} for this GPU, once for each class of shapes",
+        f"toan_kernels: compiling and checking {what} for this GPU, once for each class of shapes",
         file=sys.stderr,
     )
 

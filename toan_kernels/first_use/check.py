@@ -3,7 +3,8 @@
 import math
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -56,7 +57,9 @@ class DeviceFault(RuntimeError):
     """A Triton kernel has spoiled the CUDA context, so nothing more can run in this process."""
 
 
-class _TritonFault(Exception):
+class TritonFault(Exception):
+    """A wrong result or an error of Triton's, after which the `torch` back end can still run."""
+
     def __init__(self, message: str, lasting: bool) -> None:
         super().__init__(message)
         self.lasting = lasting
@@ -70,12 +73,12 @@ def check_and_time(key: CacheKey, x: Any, cancelled: threading.Event) -> Choice:
     """Call it in a new thread. An error that isn't Triton's own, such as a full GPU, is raised."""
     # The device's autograd thread may be the one that is waiting for this choice.
     with torch.autograd.set_multithreading_enabled(False):
-        _wait_for(key.device)  # an earlier fault of the caller's is raised here, as theirs
+        wait_for(key.device)  # an earlier fault of the caller's is raised here, as theirs
         check = _Check(key, x, cancelled)
         try:
             check.against_float64()
             return check.against_torch()
-        except _TritonFault as fault:
+        except TritonFault as fault:
             return Choice("torch", {}, str(fault), fault.lasting)
 
 
@@ -86,10 +89,7 @@ class _Check:
         # The same compiled kernels as the call's, which differ between one shot and several.
         self.small = Counts(B=1, P=2, C=2, S=2 if self.counts.S == self.counts.C else 4)
         self.result_bytes = 0.0  # of the call itself, once the small check has shown them
-        if "tf32" in key.precision:  # it has float16's digits
-            self.bound = ROUNDINGS * torch.finfo(torch.float16).eps
-        else:
-            self.bound = max(FLOAT32_BOUND, ROUNDINGS * torch.finfo(key.dtype).eps)
+        self.bound = bound_for(key.dtype, key.precision)
 
     def against_float64(self) -> None:
         """A small call. The truth is made on the CPU, where it takes none of the GPU's memory."""
@@ -99,9 +99,9 @@ class _Check:
         # The reference needs no SDPA, which the caller may have restricted, but writes all logits.
         sizes = dict(self.key.sizes)
         huge = "key" in sizes and sizes["query"][0] * sizes["key"][0] > MOST_LOGITS
-        inputs = changed(x, _in_float64), _in_float64("grad", grad)
+        inputs = changed(x, in_float64), in_float64("grad", grad)
         truth = on_torch(self.key.op, *inputs, toan_kernels.torch if huge else reference)
-        self.compare(got, truth, self.bound)
+        compare(got, truth, self.bound)
         self.result_bytes = got["result"].nbytes * _rows(self.x) / _rows(x)
 
     def against_torch(self) -> Choice:
@@ -112,15 +112,15 @@ class _Check:
                 return Choice("triton", {})
             x = sample(self.key.op, self.x, counts, self.key.device)
             got, grad = self.run_triton(x)
-            self.compare(got, on_torch(self.key.op, x, grad), 2 * self.bound)  # both have an error
+            compare(got, on_torch(self.key.op, x, grad), 2 * self.bound)  # both have an error
             del got
             if not self.key.timed:
                 return Choice("triton", {})
             times = self.time({"triton": on_triton, "torch": on_torch}, x, grad)
-        except (_TritonFault, DeviceFault, _Cancelled):
+        except (TritonFault, DeviceFault, _Cancelled):
             raise
         except Exception:  # a full GPU, or the caller's `sdpa_kernel`: the kernels are still right
-            _wait_for(self.key.device)
+            wait_for(self.key.device)
             return Choice("triton", {}, lasting=False)
         return Choice(min(times, key=times.__getitem__), times)
 
@@ -165,34 +165,12 @@ class _Check:
         """The results, and the gradient of the output that they were made with."""
         if self.cancelled.is_set():
             raise _Cancelled
-        try:
+        with errors_as_tritons(self.key.device):
             results, grad = on_triton(self.key.op, x, None), None
             if self.key.differentiated and GRADIENTS[self.key.op]:
                 grad = output_gradient(results.pop("result"))
                 results = on_triton(self.key.op, x, grad)
-            _wait_for(self.key.device)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
-            message = f"Triton raised {summary}\n{traceback.format_exc()}"
-            try:
-                _wait_for(self.key.device)
-            except RuntimeError:
-                raise DeviceFault(message) from error
-            # Any other error, such as an interrupted ptxas or a full disk, may not come again.
-            lasting = isinstance(error, CompilationError | OutOfResources)
-            raise _TritonFault(message, lasting) from error
         return results, grad
-
-    def compare(self, got: Results, truth: Results, bound: float) -> None:
-        for name, expected in truth.items():
-            if not (error := relative_error(got[name], expected)) <= bound:  # also true of NaN
-                raise _TritonFault(
-                    f"Triton disagrees with PyTorch: the {name} is off by {error:.1e}, "
-                    f"where {bound:.1e} is allowed",
-                    lasting=True,
-                )
 
     def time(
         self, backends: dict[str, Callable[..., Results]], x: Any, grad: Tensor | None
@@ -207,6 +185,42 @@ class _Check:
         return microseconds
 
 
+def bound_for(dtype: torch.dtype, precision: str) -> float:
+    if "tf32" in precision:  # it has float16's digits
+        return ROUNDINGS * torch.finfo(torch.float16).eps
+    return max(FLOAT32_BOUND, ROUNDINGS * torch.finfo(dtype).eps)
+
+
+@contextmanager
+def errors_as_tritons(device: torch.device) -> Iterator[None]:
+    """Around launches of our kernels, for which it waits. A full GPU stays the caller's error."""
+    try:
+        yield
+        wait_for(device)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
+        message = f"Triton raised {summary}\n{traceback.format_exc()}"
+        try:
+            wait_for(device)
+        except RuntimeError:
+            raise DeviceFault(message) from error
+        # Any other error, such as an interrupted ptxas or a full disk, may not come again.
+        lasting = isinstance(error, CompilationError | OutOfResources)
+        raise TritonFault(message, lasting) from error
+
+
+def compare(got: Results, truth: Results, bound: float) -> None:
+    for name, expected in truth.items():
+        if not (error := relative_error(got[name], expected)) <= bound:  # also true of NaN
+            raise TritonFault(
+                f"Triton disagrees with PyTorch: the {name} is off by {error:.1e}, "
+                f"where {bound:.1e} is allowed",
+                lasting=True,
+            )
+
+
 def _rows(x: Any) -> int:
     """Query positions times classes, which a result's size goes by."""
     fields = fields_of(x)
@@ -219,7 +233,7 @@ def _few_positions(name: str, value: Any) -> Any:
     return value[:, :, :SMALL_POSITIONS] if counted else value
 
 
-def _in_float64(name: str, value: Any) -> Any:
+def in_float64(name: str, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.cpu().double() if value.is_floating_point() else value.cpu()
@@ -232,6 +246,6 @@ def _ever_allocated(device: torch.device) -> int:
     return int(torch.cuda.memory_stats(device)["allocated_bytes.all.allocated"])
 
 
-def _wait_for(device: torch.device) -> None:
+def wait_for(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)

@@ -7,12 +7,15 @@ from pathlib import Path
 import torch
 from triton.runtime.cache import FileCacheManager
 
+from toan_kernels.first_use.blocks import BlockKey
 from toan_kernels.first_use.check import Choice
 from toan_kernels.first_use.key import CacheKey
 from toan_kernels.triton.tables import cache_folder, digest
 
+Key = CacheKey | BlockKey
 
-def read(key: CacheKey) -> Choice | None:
+
+def read(key: Key) -> Choice | None:
     found = _parse(cache_folder(key.device) / _name(key))
     return found[1] if found else None
 
@@ -23,7 +26,7 @@ def read_all(device: torch.device) -> list[tuple[str, Choice]]:
     return sorted(found, key=lambda entry: entry[0])
 
 
-def write(key: CacheKey, choice: Choice) -> None:
+def write(key: Key, choice: Choice) -> None:
     """Triton renames a whole file into place, so processes need no lock."""
     text = json.dumps({"calls": str(key), **choice._asdict()}, indent=1)
     with suppress(OSError):
@@ -48,6 +51,6 @@ def _parse(path: Path) -> tuple[str, Choice] | None:
     return None
 
 
-def _name(key: CacheKey) -> str:
+def _name(key: Key) -> str:
     anywhere = key._replace(device=torch.device("meta"))  # GPUs of one model share their choices
     return f"{key.op}-{digest(repr(anywhere).encode())}.json"

@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toan_kernels import reference
 from toan_kernels.backends import PLAIN, Backend, choose, has_kernel, package
-from toan_kernels.inputs import at_least_float32, full_precision, needs_gradient
+from toan_kernels.inputs import Folding, full_precision, needs_gradient
 from toan_kernels.nn.plain import is_plain
+from toan_kernels.ops import choice
 from toan_kernels.ops.eager import is_watched
 from toan_kernels.ops.moments import group_moments
 
@@ -50,9 +52,8 @@ def fold(
     weight: Tensor, bias: Tensor | None, norm: nn.BatchNorm2d, mean: Tensor, variance: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of one conv that equals this conv, then `norm` with these statistics."""
-    gain = norm.weight * torch.rsqrt(at_least_float32(variance) + norm.eps)
-    shift = -mean if bias is None else bias - mean
-    return (weight * gain[:, None, None, None]).to(weight.dtype), norm.bias + gain * shift
+    x = Folding(weight, bias, norm.weight, norm.bias, mean, variance, norm.eps, weight.dtype)
+    return reference.fold(x)
 
 
 def fold_running(
@@ -68,7 +69,9 @@ def fold_running(
             device = weight.device.type
             mixed = torch.is_autocast_enabled(device)
             dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
-            return package(name).fold_forward(weight, bias, norm, dtype)
+            x = Folding(*tensors, norm.eps, dtype)
+            if choice.settle("fold", x, backend, False) == name:
+                return package(name).fold_forward(x)
     return fold(weight, bias, norm, *running_statistics(norm))
 
 

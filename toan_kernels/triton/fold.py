@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from toan_kernels.inputs import Folding, contiguous
+
 from .cells import plan_of
 from .launch import cdiv, launch
 from .normalise import Affine
@@ -30,18 +32,15 @@ def fold_kernel(weight, bias, norm, folded_weight, folded_bias, size, fan_in):
     tl.store(folded_bias + channel, tl.load(norm.bias + channel, first) + gain * shift, first)
 
 
-def fold_forward(
-    weight: Tensor, bias: Tensor | None, norm: torch.nn.BatchNorm2d, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The weight in `dtype`, and the bias in float32."""
+def fold_forward(x: Folding) -> tuple[Tensor, Tensor]:
+    """The bias is float32."""
+    weight = x.weight
     if not weight.is_contiguous(memory_format=torch.channels_last):  # any order within a channel
         weight = weight.contiguous()
-    tensors = bias, norm.bias, norm.weight, norm.running_mean, norm.running_var
-    bias, shift, gain, mean, variance = (t if t is None else t.contiguous() for t in tensors)
-    folded = torch.empty_like(weight, dtype=dtype), weight.new_empty(len(weight), dtype=torch.float)
-    inputs = weight, bias, Affine(shift, gain, mean, variance, norm.eps)
+    bias, shift, gain, mean, variance = contiguous(x.bias, x.shift, x.gain, x.mean, x.variance)
+    folded_weight = torch.empty_like(weight, dtype=x.dtype)
+    folded_bias = weight.new_empty(len(weight), dtype=torch.float32)
+    tensors = weight, bias, Affine(shift, gain, mean, variance, x.eps), folded_weight, folded_bias
     sizes = weight.numel(), weight.shape[1:].numel()
-    launch(
-        fold_kernel, cdiv(sizes[0], BLOCK.value), plan_of(weight), weight, *inputs, *folded, *sizes
-    )
-    return folded
+    launch(fold_kernel, cdiv(sizes[0], BLOCK.value), plan_of(weight), weight, *tensors, *sizes)
+    return folded_weight, folded_bias

@@ -39,7 +39,7 @@ class Counts(NamedTuple):
 
 def fields_of(x: Any) -> dict[str, Any]:
     """The fields of a record of `inputs.py`, with those of the records in it."""
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in x._asdict().items():
         fields.update(fields_of(value) if isinstance(value, tuple) else {name: value})
     return fields
