@@ -6,7 +6,7 @@ from torch import nn
 
 from toan import InputError, create_model
 from toan.models import MODELS
-from toan.models.transformer import PreNormLayer
+from toan.models.transformer import CPU_TOKENS, PreNormLayer
 
 from .episodes import episode, error, small, uneven
 from .test_parts import Adapted
@@ -139,3 +139,12 @@ def test_autocast_gives_layer_norms_float32(name):
     with torch.autocast("cpu", torch.bfloat16):
         model.loss(support, None, query, query_labels)
     assert types == {torch.float32}
+
+
+def test_self_attention_in_parts_gives_the_whole_batchs_result():
+    layer, tokens = PreNormLayer(8, 2, 16), torch.randn(CPU_TOKENS // 100 + 3, 100, 8)
+    torch.testing.assert_close(layer.eval()(tokens), layer.train()(tokens))
+    seen = []
+    layer.linear1.register_forward_hook(lambda _, inputs, out: seen.append(len(out)))
+    layer.eval()(tokens)
+    assert seen == [len(tokens)]

@@ -8,8 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from toan.models.blocks import can_cut
 from toan_kernels import tomm
 from toan_kernels.backends import Backend
+
+CPU_TOKENS = 2048  # that a layer takes at a time in eval mode, so that its tensors stay in cache
 
 
 class SelfAttention(nn.Module):
@@ -49,6 +52,12 @@ class PreNormLayer(nn.Module):
         self.norm2 = nn.LayerNorm(channels)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not x.is_cpu or not can_cut(self):
+            return self._refine(x)
+        images = max(1, CPU_TOKENS // x.shape[1])
+        return torch.cat([self._refine(part) for part in x.split(images)])
+
+    def _refine(self, x: Tensor) -> Tensor:
         x = x + self.self_attn(self.norm1(x))
         return x + feed_forward(self.norm2(x), self.linear1, self.linear2)
 

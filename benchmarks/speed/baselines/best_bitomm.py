@@ -89,10 +89,13 @@ def head(model: nn.Module, variant: Variant) -> Callable[[Tensor, Tensor], Tenso
     both_ways = maybe_compiled(both_ways, variant.compiled)
 
     def logits(support: Tensor, query: Tensor) -> Tensor:
-        *parts, _ = embed(torch.cat([support.flatten(0, 1), query]))
-        shots, queries = [x[: -len(query)] for x in parts], [x[-len(query) :] for x in parts]
-        distances = in_chunks(partial(both_ways, shots, len(support)), variant.chunk, *queries)
-        return distances * (-model.log_temperature.exp() / 2)
+        *shots, _ = embed(support.flatten(0, 1))
+
+        def distances(some: Tensor) -> Tensor:
+            *queries, _ = embed(some)
+            return both_ways(shots, len(support), *queries)
+
+        return in_chunks(distances, variant.chunk, query) * (-model.log_temperature.exp() / 2)
 
     return logits
 
