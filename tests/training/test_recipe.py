@@ -138,6 +138,20 @@ def test_pretraining_changes_the_encoder_alone(data):
     assert {name.split(".")[0] for name in changed_by(1)} == {"encoder", "align", "relate", "score"}
 
 
+def test_the_pretrained_encoder_does_not_depend_on_the_head(data):
+    catalog = open_dataset(data)
+    sampler = EpisodeSampler(load_images(catalog, catalog.classes, SIZE), 3, 1, 2, 0)
+    settings, encoders = Settings(recipe="fast", episodes=3, pretrain=2), []
+    for name in ("toan", "matchingnet"):
+        torch.manual_seed(0)
+        model = create_model(name, image_size=SIZE)
+        step = TrainStep(model, sampler, settings, Processes())
+        step(0)
+        step(1)
+        encoders.append(model.encoder.state_dict())
+    torch.testing.assert_close(*encoders, rtol=0, atol=0)
+
+
 def test_it_learns_in_both_stages(fast, toan, data, tmp_path):
     fast("--episodes", 70, "--pretrain", 30, "--log-every", 10, "--val-every", 20).ok()
     lines = {line["episode"]: line for line in read_metrics(tmp_path / "run")}

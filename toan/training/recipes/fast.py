@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from toan.errors import InputError
 from toan.models import FewShotModel, Model
 from toan.training.batches import Batches, Crops
@@ -45,6 +47,9 @@ class Fast(short.ShortRecipe):
         if settings.pretrain:
             crops = Crops(short.shrunk_size(model, PRETRAIN_SCALE), short.SMALLEST_CROP)
             batch = partial(batches.mixed, crops=crops, count=PRETRAIN_IMAGES)
+            # Else the classifier's first weights would depend on how many the head has drawn, and
+            # two heads couldn't be compared on one pre-trained encoder.
+            torch.manual_seed(settings.seed)
             stages.append(Stage(first, batch, Pretraining(_pretrainable(model), batches.sampler)))
         episode = partial(batches.episode, crops=Crops(model.image_size, SMALLEST_EPISODE_CROP))
         return [*stages, Stage(second, episode, AfterPretraining(model, batches.sampler))]
