@@ -101,6 +101,8 @@ def launches(op: str, sizes: Sizes, dtype: torch.dtype) -> list[Launch]:
 
 def kernel_figures(kernel: str, arch: int, precision: str, sizes: Sizes) -> list[Figures]:
     """For each form in which its op launches the kernel at these sizes: there may be none."""
+    if KERNELS[kernel].op == "nearest" and precision == "tf32":  # it never takes TF32
+        return []
     with stand_in(arch, precision == "tf32"), compiling_for(arch), in_one_pass(precision):
         found = launches(KERNELS[kernel].op, sizes, DTYPES[precision])
         forms = {x.compiled(): x.programs for x in found if x.kernel == kernel}

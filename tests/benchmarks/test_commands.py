@@ -65,7 +65,8 @@ def test_bad_input_names_its_cause(capsys, arguments, cause):
     assert cause in capsys.readouterr().err
 
 
-def test_the_mission_command_prints_rows_first_and_the_chart_last(tmp_path):
+def test_the_mission_command_prints_rows_first_and_the_chart_last(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # a worker runs no benchmark
     command = [sys.executable, "-m", "pytest", ROOT / "benchmarks", "--benchmark-only", *TINY]
     command += ["-k", "protonet or memory", "-p", "no:cacheprovider"]
     printed = subprocess.run(
@@ -87,7 +88,7 @@ def test_publishing_rewrites_only_the_figures(tmp_path, monkeypatch):
     after = commands.PAGE.read_text(encoding="utf-8")
     assert "stale figures" not in after and "\n| TOAN-1024 | 785,937 |" in after
     assert after.partition("<!-- results")[0] == before.partition("<!-- results")[0]
-    assert "| Work | `epyc-zen3` | `epyc-zen5` |" in after
+    assert "| Work | `epyc-zen3` | `epyc-zen4` | `epyc-zen5` |" in after
     assert Image.open(commands.CHART).format == "PNG"
 
     results = read(RECORDED)

@@ -107,6 +107,7 @@ def test_threads_that_loop_for_different_times_meet_at_the_barrier():
         ("shr.s32 %r2, -8, 40;", -1),
         ("shr.u32 %r2, -8, 32;", 0),
         ("shf.l.wrap.b32 %r2, 0xF0000000, 1, 36;", 0x1F),
+        ("popc.b32 %r2, 0x80000F01;", 6),
         ("bfe.s32 %r2, 0xE0, 4, 4;", -2),
         ("bfi.b32 %r2, 0xAB, 0x1111, 4, 4;", 0x11B1),
         ("prmt.b32 %r2, 0x80030201, 0x07060504, 0xB740;", 0xFF070401),

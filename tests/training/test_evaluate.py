@@ -42,7 +42,7 @@ def evaluate(toan, trained, data):
 def one_by_one(model, sampler, episodes):
     shares = []
     for support, query, labels in map(sampler.episode, range(episodes)):
-        shares.append((model(support, None, query).argmax(1) == labels).float().mean())
+        shares.append((model(support, None, query).argmax(1) == labels).double().mean())
     return torch.stack(shares)
 
 

@@ -92,7 +92,9 @@ def episode_accuracies(
         for some in shares:
             results.append(some)
             bar.update(len(some))
-    return torch.cat(results).cpu()  # the host waits for no episode before this
+    rounded = torch.cat(results).cpu()  # the host waits for no episode before this
+    # The device's shares are float32. Counting the right answers again makes each one exact.
+    return (rounded.double() * query.shape[1]).round() / query.shape[1]
 
 
 class _Grader:

@@ -71,10 +71,7 @@ def evaluate(
             statistics=protocol.statistics,
             use_graphs=compute.graphs,
         )
-    # The shares are float32. Counting the right answers again makes each one exact.
-    queries = protocol.ways * protocol.queries
-    right = (shares.double() * queries).round()
-    accuracy = Accuracy.of(right / queries)
+    accuracy = Accuracy.of(shares)
     if math.isnan(accuracy.mean):
         owner = origin.run if origin else "the model"
         raise InputError(f"the weights of {owner} give NaN or infinite logits, so have no accuracy")
@@ -94,7 +91,7 @@ def evaluate(
         trained_episodes=origin.episode if origin else None,
         photos_digest=_photos_digest(tested.catalog, images),
         pixels_digest=images.fingerprint[:16],
-        accuracies=(100 * right / queries).tolist(),
+        accuracies=(100 * shares).tolist(),
     )
 
 

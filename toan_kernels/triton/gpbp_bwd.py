@@ -28,7 +28,7 @@ from .gpbp_tiles import (
     relation_channels,
 )
 from .launch import MIN_BLOCK, MIN_WARPS, Plan, cdiv, launch
-from .tiles import divide, dot, inner, load, locate, steps, store
+from .tiles import divide, dot, inner, load, locate, round_to_tf32, steps, store
 
 
 @triton.jit
@@ -57,6 +57,10 @@ def relation_gradient(grad, taps, tap_count, pair, position, live, index, G: tl.
 def through_projection(dout, features, weights, dfeatures, dweights, dbias, G: tl.constexpr):
     """Add what the gradient of a projection's output, [block_m, rows], gives to the gradients of
     its input [block_c, rows], its weights [block_m, block_c] and its bias."""
+    if G.products == "tf32":
+        # A folded batch norm subtracts the bias's gradient, times the features' mean, from the
+        # weights'. Rounded alike, their errors cancel too.
+        dout = round_to_tf32(dout)
     dbias += tl.sum(dout, 1)
     dout = dout.to(weights.dtype)
     dweights = dot(dout, features, dweights, G.products)

@@ -134,6 +134,13 @@ def funnel_shift(threads, instruction):
     _finish(threads, instruction, both << distance >> 32 if left else both >> distance)
 
 
+@executes("popc")
+def count_bits(threads, instruction):
+    (kind,), (result, source) = instruction.types, instruction.operands
+    octets = threads.bits(source, kind)[:, None].copy().view("u1")
+    threads.set(result, np.unpackbits(octets, axis=1).sum(1), "u32")
+
+
 @executes("bfe")
 def extract_field(threads, instruction):
     x, start, length = _sources(threads, instruction)
