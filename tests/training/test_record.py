@@ -283,3 +283,30 @@ def test_a_declared_size_is_checked_before_it_is_allocated(tmp_path, declared, m
 def test_a_damaged_record_is_named(probe):
     with pytest.raises(InputError, match="file is damaged"):
         record.check(small(), {"model": small().config, "probe": probe}, FILE)
+
+
+def test_threads_that_probe_at_once_leave_the_process_as_it_was():
+    """The first to start ends first, so the second would put back what the first had set."""
+    first_in, second_in, first_done = (threading.Event() for _ in range(3))
+
+    class First(Proto):
+        def forward(self, *episode):
+            first_in.set()
+            second_in.wait(timeout=0.3)
+            return super().forward(*episode)
+
+    class Second(Proto):
+        def forward(self, *episode):
+            second_in.set()
+            first_done.wait(timeout=0.3)
+            return super().forward(*episode)
+
+    first, second = as_few_shot(First()), as_few_shot(Second())
+    thread = threading.Thread(target=lambda: (record.take(first), first_done.set()))
+    generator = random.getstate()
+    thread.start()
+    first_in.wait()
+    record.take(second)
+    thread.join()
+    assert torch.backends.mkldnn.enabled
+    assert random.getstate() == generator

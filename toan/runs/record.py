@@ -9,6 +9,7 @@ digest of any weights that the file leaves to a model hub.
 import copy
 import hashlib
 import random
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -43,6 +44,9 @@ SMALL_ARGUMENT = 1024
 LARGEST_IMAGE_SIZE = 4096
 
 Weights = Mapping[str, Any]
+
+# A probe changes settings of the whole process. Two at once would put back each other's changes.
+_probing = threading.RLock()
 
 
 def take(
@@ -191,7 +195,7 @@ def _logits(model: Model, shape: Sequence[int]) -> Tensor:
 @contextmanager
 def _repeatable(device: torch.device) -> Iterator[None]:
     """Seed the global generators and turn off rounding shortcuts, and put all back afterwards."""
-    with ExitStack() as stack:
+    with _probing, ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
