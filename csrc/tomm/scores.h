@@ -19,7 +19,7 @@ struct Strip {
   // Joins term(key) over the keys. Four partial results hide the latency of `join`, and short runs
   // keep the rounding error of a sum small.
   template <class Term, class Join>
-  INLINE Vec fold(Vec none, Term term, Join join) const {
+  INLINE Vec fold(Vec none, const Term& term, Join join) const {
     constexpr Index kRun = 256;
     Vec total = none;
     for (Index key = 0; key < keys;) {
@@ -34,7 +34,7 @@ struct Strip {
   }
 
   template <class Term>
-  INLINE Vec sum(Term term) const {
+  INLINE Vec sum(const Term& term) const {
     return fold(Vec{}, term, [](Vec a, Vec b) INLINED { return a + b; });
   }
 
