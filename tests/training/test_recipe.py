@@ -138,6 +138,24 @@ def test_pretraining_changes_the_encoder_alone(data):
     assert {name.split(".")[0] for name in changed_by(1)} == {"encoder", "align", "relate", "score"}
 
 
+@pytest.mark.parametrize("recipe", ["fast", "pairs"])
+@pytest.mark.parametrize(
+    ("name", "backbone", "share"),
+    [("relationnet", "convnet64", 0.1), ("relationnet", "conv4", 1), ("toan", "convnet64", 1)],
+)
+def test_relationnets_wide_hidden_layer_takes_small_steps(data, recipe, name, backbone, share):
+    """Adam's first step moves a weight by its rate."""
+    catalog = open_dataset(data)
+    sampler = EpisodeSampler(load_images(catalog, catalog.classes, 84), 2, 1, 1, 0)
+    torch.manual_seed(0)
+    model = create_model(name, backbone=backbone)
+    before = model.score.hidden.weight.detach().clone()
+    settings = Settings(recipe=recipe, episodes=1, lr=0.01, ways=2, queries=1)
+    TrainStep(model, sampler, settings, Processes())(0)
+    moved = (model.score.hidden.weight.detach() - before).abs().max()
+    assert float(moved) == pytest.approx(share * 0.01, rel=0.01)
+
+
 def test_the_pretrained_encoder_does_not_depend_on_the_head(data):
     catalog = open_dataset(data)
     sampler = EpisodeSampler(load_images(catalog, catalog.classes, SIZE), 3, 1, 2, 0)

@@ -18,7 +18,6 @@ from toan.training.settings import Settings
 PRETRAIN_SHARE = 0.6  # of the run's episodes
 PRETRAIN_IMAGES = 64  # in one "episode" of pre-training
 PRETRAIN_SCALE = 0.74  # 84 -> 62 pixels, which halves the cost of an image
-ENCODER_SHARE = 0.1  # of the learning rate, for the trained encoder in the second stage
 
 
 class Fast(short.ShortRecipe):
@@ -55,13 +54,10 @@ class Fast(short.ShortRecipe):
         return [*stages, Stage(second, episode, AfterPretraining(model, batches.sampler))]
 
     def optimizer(self, objective: Objective, lr: float) -> MuonAdam:
-        for_muon, encoder = short.conv_block_weights(objective), set()
+        for_muon, slow = short.conv_block_weights(objective), set()
         if isinstance(objective, AfterPretraining) and isinstance(objective.model, FewShotModel):
-            encoder = set(objective.model.encoder.parameters())
-        slow = [p for p in objective.parameters() if p in encoder]
-        others = [p for p in objective.parameters() if p not in encoder]
-        groups = short.parameter_groups(others, for_muon, lr)
-        return MuonAdam(groups + short.parameter_groups(slow, for_muon, ENCODER_SHARE * lr), lr)
+            slow = {*objective.model.encoder.parameters(), *short.fragile_weights(objective.model)}
+        return MuonAdam(short.parameter_groups(objective.parameters(), lr, for_muon, slow), lr)
 
     def share_of_rate(self, settings: Settings, episode: int) -> float:
         first, second = _episodes_of_stages(settings)

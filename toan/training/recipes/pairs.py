@@ -57,7 +57,8 @@ class Pairs(short.ShortRecipe):
         for layer in objective.modules():
             if isinstance(layer, PreNormLayer | nn.TransformerEncoderLayer):
                 for_muon |= {p for p in layer.parameters() if p.ndim == 2}
-        return MuonAdam(short.parameter_groups(objective.parameters(), for_muon, lr), lr)
+        slow = short.fragile_weights(objective.model) if isinstance(objective, AllPairs) else set()
+        return MuonAdam(short.parameter_groups(objective.parameters(), lr, for_muon, slow), lr)
 
     def share_of_rate(self, settings: Settings, episode: int) -> float:
         return short.warm_cosine(episode, range(settings.episodes))

@@ -8,6 +8,8 @@ from torch import nn
 
 from toan.models import MODELS, FewShotModel, Model, model_options
 from toan.models.backbones import BACKBONES
+from toan.models.comparator import COMPARATOR_WIDTH, Comparator
+from toan.models.relationnet import RelationNet
 from toan.training.recipes.base import Recipe, Start
 from toan.training.recipes.start import start_as_a_metric
 from toan.training.settings import Settings
@@ -18,6 +20,7 @@ TUNING_LR = 0.0015  # for weights that have been trained before
 TUNING_LENGTH = 0.4  # of the episodes of a run from scratch
 FEWEST_EPISODES = 300
 VALIDATIONS = 5
+SLOW_SHARE = 0.1  # of the learning rate, for weights that the full rate would spoil
 WARMUP = 0.02  # of the episodes of a cosine
 PAPER_BILINEAR_DIM = 1024
 BILINEAR_DIM = 128  # the cost of a pair grows with M, and a short run needs many pairs
@@ -85,13 +88,28 @@ def conv_block_weights(module: nn.Module) -> set[Any]:
     return {getattr(block.conv, "weight", None) for block in blocks}
 
 
+def fragile_weights(model: nn.Module) -> set[Any]:
+    """Those of RelationNet's 8 hidden units, if they read more than one position.
+
+    Their inputs are all positive, so an Adam step moves a unit by the rate times their sum. A new
+    comparator sees no likeness in a concatenation, and before it does, such steps can silence
+    every unit's ReLU for good.
+    """
+    if not (isinstance(model, RelationNet) and isinstance(model.score, Comparator)):
+        return set()
+    matrices = (p for p in model.score.hidden.parameters() if p.ndim == 2)
+    return {p for p in matrices if p.shape[1] > COMPARATOR_WIDTH}
+
+
 def parameter_groups(
-    parameters: Iterable[nn.Parameter], for_muon: Collection[Any], lr: float
+    parameters: Iterable[nn.Parameter], lr: float, for_muon: Collection[Any], slow: Collection[Any]
 ) -> list[dict[str, Any]]:
     """`MuonAdam`'s groups for those of `parameters` that require gradients."""
     trained = [p for p in parameters if p.requires_grad]
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in trained if p not in for_muon], "lr": lr},
-        {"params": [p for p in trained if p in for_muon], "lr": lr, "muon": True},
-    ]
+    at_full_rate = [p for p in trained if p not in slow]
+    slowed = [p for p in trained if p in slow]
+    groups: list[dict[str, Any]] = []
+    for members, rate in (at_full_rate, lr), (slowed, SLOW_SHARE * lr):
+        groups.append({"params": [p for p in members if p not in for_muon], "lr": rate})
+        groups.append({"params": [p for p in members if p in for_muon], "lr": rate, "muon": True})
     return [group for group in groups if group["params"]]
