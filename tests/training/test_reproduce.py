@@ -55,10 +55,11 @@ def test_every_row_can_be_built_and_is_written_one_way():
 
 
 def test_rows_are_one_model_exactly_when_they_have_one_figure():
+    mixed = TABLES["IX"].rows[0]  # this ProtoNet has one backbone's size, and another's accuracy
     figures, models = defaultdict(set), defaultdict(set)
     for table in TABLES.values():
         for row in table.rows:
-            if (table.paper, table.ways) == ("toan", 5):
+            if (table.paper, table.ways) == ("toan", 5) and row is not mixed:
                 means = tuple(figure.split("±")[0] for figure in row.published["cub"])
                 figures[json.dumps(row.model)].add(means)
                 models[means].add(json.dumps(row.model))
@@ -148,6 +149,13 @@ def test_table_ix_has_the_published_sizes(shared):
     assert [f"{row.parameters:,}" for row in TABLES["IX"].rows] == [
         line.split("\t")[3] for line in lines
     ]
+
+
+@pytest.mark.parametrize("row", TABLES["IX"].rows, ids=lambda row: row.name)
+def test_table_ix_trains_models_of_its_sizes(row):
+    with torch.device("meta"):
+        size = sum(p.numel() for p in create_model(**row.model).parameters())
+    assert size == (228_689 if row.name == "RelationNet" else row.parameters)  # printed as 228,686
 
 
 def test_rows_fill_one_file_of_results_which_prints_without_data(command, data, tmp_path):
