@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,11 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# A forked child must not collect what earlier tests left: the destructor of a process group, for
+# one, waits for threads that only the parent has.
+if hasattr(os, "fork"):
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 def pytest_addoption(parser):
