@@ -275,7 +275,10 @@ def test_a_kernel_that_spoils_the_context_stops_this_process_and_not_the_next(gp
         check(AUTO, CASE, wanted=())
 
 
-def test_ctrl_c_comes_through_at_once_and_the_check_then_stops(gpu):
+def test_ctrl_c_comes_through_at_once_and_the_check_then_stops(gpu, request):
+    # A shell's background job starts with Ctrl-C ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     interrupted, threads = threading.Event(), []
 
     def compile_slowly(out):

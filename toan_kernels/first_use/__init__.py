@@ -64,8 +64,8 @@ def _check_in_a_thread(key: Key, x: Any) -> Choice:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=work).start()
     try:
+        threading.Thread(target=work).start()
         choice = outcome.result()
     except DeviceFault as fault:
         store.write(key, Choice("torch", {}, str(fault)))
