@@ -188,10 +188,32 @@ def test_results_that_are_saved_at_once_are_all_kept(data, tmp_path):
     plan = experiment.Experiment(TABLES["IX"], data, None, tmp_path, experiment.Options())
 
     def save(row):
-        results = Results("IX", plan.setting())
-        results.add(row.name, 1, {"accuracy": 50.0, "ci95": 1.0, "parameters": 1})
-        results.merge_into(tmp_path / "ix.json")
+        cell = {"accuracy": 50.0, "ci95": 1.0, "parameters": 1}
+        Results("IX", plan.setting()).add_to_file(tmp_path / "ix.json", row.name, 1, cell)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(save, TABLES["IX"].rows))
     assert len(read_results(tmp_path / "ix.json", "IX").rows) == 11
+
+
+def test_a_running_command_leaves_other_cells_as_the_file_has_them(
+    command, data, tmp_path, monkeypatch
+):
+    file = tmp_path / "ix.json"
+
+    def measure(self, row, shots, compute):
+        if row.name == "DN4":  # meanwhile, one row is deleted and another is measured anew
+            stored = json.loads(file.read_text())
+            del stored["rows"]["ProtoNet"]
+            stored["rows"]["MatchingNet"]["1-shot"]["accuracy"] = 60.0
+            file.write_text(json.dumps(stored))
+        return {"accuracy": 50.0, "ci95": 1.0, "parameters": 1}
+
+    monkeypatch.setattr(experiment.Experiment, "measure", measure)
+    rows = ["--rows", "ProtoNet", "MatchingNet", "DN4"]
+    command("IX", data, *SHORT, "--shots", 1, "--results", file, *rows).ok()
+    kept = read_results(file, "IX").rows
+    assert {name: cells["1-shot"]["accuracy"] for name, cells in kept.items()} == {
+        "DN4": 50.0,
+        "MatchingNet": 60.0,
+    }

@@ -94,9 +94,12 @@ def _measure(
     for k in shots:
         for row in rows:
             if args.results:
-                results.take_from(args.results)  # another process may have added to it
-            if results.cell(row.name, k) is None:
-                results.add(row.name, k, experiment.measure(row, k, flags.compute(args)))
-                if args.results:
-                    results.merge_into(args.results)
+                results.reload(args.results)  # another process may have added to it
+            if results.cell(row.name, k) is not None:
+                continue
+            cell = experiment.measure(row, k, flags.compute(args))
+            if args.results:
+                results.add_to_file(args.results, row.name, k, cell)
+            else:
+                results.add(row.name, k, cell)
     return results

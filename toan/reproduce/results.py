@@ -38,9 +38,10 @@ class Results:
     def add(self, row: str, shots: int, cell: dict[str, Any]) -> None:
         self.rows.setdefault(row, {})[f"{shots}-shot"] = cell
 
-    def take_from(self, path: Path) -> None:
-        """Add the cells of a file, if there is one. It must be of the same experiment."""
+    def reload(self, path: Path) -> None:
+        """Take a file's cells in place of these. It must be of the same experiment."""
         if not path.exists():
+            self.rows = {}
             return
         stored = read_results(path, self.table)
         for key, value in self.setting.items():
@@ -49,15 +50,16 @@ class Results:
                     f"{path} holds results with {key} {stored.setting.get(key)}, and this command "
                     f"has {value}; give another --results"
                 )
-        for row, cells in stored.rows.items():
-            self.rows[row] = cells | self.rows.get(row, {})
+        self.rows = stored.rows
 
-    def merge_into(self, path: Path) -> None:
+    def add_to_file(self, path: Path, row: str, shots: int, cell: dict[str, Any]) -> None:
+        """Write one cell, and leave the others as the file has them now."""
         path.parent.mkdir(parents=True, exist_ok=True)
         with locked(path):
-            self.take_from(path)
+            self.reload(path)
+            self.add(row, shots, cell)
             # Sorted, so that the file doesn't depend on which process ended first.
-            self.rows = {row: dict(sorted(self.rows[row].items())) for row in sorted(self.rows)}
+            self.rows = {name: dict(sorted(self.rows[name].items())) for name in sorted(self.rows)}
             runs.write_json(path, asdict(self))
 
 
