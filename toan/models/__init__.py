@@ -2,9 +2,9 @@
 
 from toan.models.align import class_means
 from toan.models.base import FewShotModel
+from toan.models.baselines.format_1 import from_format_1
 from toan.models.create import MODELS, create_model, find_model, set_backend
 from toan.models.foreign import Foreign, Model, as_few_shot
-from toan.models.format_1 import from_format_1
 from toan.models.options import ENCODER_OPTIONS, default_backbone, model_options
 from toan.models.toan import TOAN
 

@@ -7,21 +7,21 @@ from torch import nn
 
 from toan.errors import InputError
 from toan.models.base import FewShotModel
-from toan.models.bifrn import BiFRN
+from toan.models.baselines.bifrn import BiFRN
+from toan.models.baselines.covamnet import CovaMNet
+from toan.models.baselines.crosstransformers import CrossTransformers
+from toan.models.baselines.dn4 import DN4
+from toan.models.baselines.format_1 import BiFRNFormat1, SoSNFormat1
+from toan.models.baselines.frn import FRN
+from toan.models.baselines.matchingnet import MatchingNet, MatchingNetTOMM
+from toan.models.baselines.pabn import LRPABN, PABN
+from toan.models.baselines.pcm import PCM
+from toan.models.baselines.protonet import CosineProtoNet, ProtoNet, ProtoNetTOMM
+from toan.models.baselines.relationnet import RelationNet, RelationNetGPBP, RelationNetTOMM
+from toan.models.baselines.sosn import SoSN
 from toan.models.bitomm import BiTOMM
-from toan.models.covamnet import CovaMNet
-from toan.models.crosstransformers import CrossTransformers
-from toan.models.dn4 import DN4
 from toan.models.encoders import CUSTOM, EncoderChoice
-from toan.models.format_1 import BiFRNFormat1, SoSNFormat1
-from toan.models.frn import FRN
-from toan.models.matchingnet import MatchingNet, MatchingNetTOMM
 from toan.models.options import ENCODER_OPTIONS, constructor_keywords, own_keywords
-from toan.models.pabn import LRPABN, PABN
-from toan.models.pcm import PCM
-from toan.models.protonet import CosineProtoNet, ProtoNet, ProtoNetTOMM
-from toan.models.relationnet import RelationNet, RelationNetGPBP, RelationNetTOMM
-from toan.models.sosn import SoSN
 from toan.models.toan import TOAN
 from toan.runtime.compute import BACKEND
 

@@ -14,9 +14,9 @@ from benchmarks.speed.baselines import best_bitomm, best_nearest, best_ops
 from benchmarks.speed.baselines.best_ops import channels_last
 from benchmarks.speed.baselines.plain import LEAKY_SLOPE, embedding_of, slope_of
 from benchmarks.speed.baselines.variant import Variant, bind, in_chunks, maybe_compiled
-from toan.models.dn4 import NEIGHBOURS
-from toan.models.metric import COSINE_SCALE
-from toan.models.pabn import ROOT_EPSILON
+from toan.models.baselines.dn4 import NEIGHBOURS
+from toan.models.baselines.metric import COSINE_SCALE
+from toan.models.baselines.pabn import ROOT_EPSILON
 from toan_kernels.reference import convolve
 
 Head = Callable[[Tensor, Tensor], Tensor]  # features [C, K, h, w, c], [P, h, w, c] -> [P, C]

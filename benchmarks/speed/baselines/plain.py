@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan.models.dn4 import NEIGHBOURS
-from toan.models.metric import COSINE_SCALE
-from toan.models.pabn import ROOT_EPSILON
+from toan.models.baselines.dn4 import NEIGHBOURS
+from toan.models.baselines.metric import COSINE_SCALE
+from toan.models.baselines.pabn import ROOT_EPSILON
 
 LEAKY_SLOPE = 0.2
 

@@ -8,8 +8,8 @@ from torch import nn
 
 from toan.models import MODELS, FewShotModel, Model, model_options
 from toan.models.backbones import BACKBONES
+from toan.models.baselines.relationnet import RelationNet
 from toan.models.comparator import COMPARATOR_WIDTH, Comparator
-from toan.models.relationnet import RelationNet
 from toan.training.recipes.base import Recipe, Start
 from toan.training.recipes.start import start_as_a_metric
 from toan.training.settings import Settings

@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from toan.models.align import ClassMean, make_tomm, tomm_size
 from toan.models.base import FewShotModel
+from toan.models.baselines.metric import COSINE_SCALE, Cosine, Scale, SquaredDistance
 from toan.models.encoders import EncoderSource
-from toan.models.metric import COSINE_SCALE, Cosine, Scale, SquaredDistance
 from toan_kernels import TOMM, tomm_distance
 from toan_kernels.nn import is_plain
 

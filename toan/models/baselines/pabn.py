@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from toan.models.align import ClassMean
 from toan.models.backbones import init_convs
 from toan.models.base import FewShotModel
+from toan.models.baselines.metric import SquaredDistance
 from toan.models.comparator import Regressor, regression_loss
 from toan.models.encoders import EncoderSource
 from toan.models.episode import check_query_labels
 from toan.models.layout import descriptors
-from toan.models.metric import SquaredDistance
 from toan.models.options import check_options
 from toan_kernels.nn import at_least_float32, conv_norm, is_plain
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from toan.models.bifrn import BiFRN
+from toan.models.baselines.bifrn import BiFRN
+from toan.models.baselines.sosn import SoSN
 from toan.models.comparator import Comparator
 from toan.models.encoders import EncoderSource
-from toan.models.sosn import SoSN
 from toan.models.transformer import SelfAttention, feed_forward
 
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from toan.models.align import ClassMean, count_shots, each_alone, make_tomm, tomm_size
 from toan.models.base import FewShotModel
+from toan.models.baselines.metric import COSINE_SCALE, Cosine
 from toan.models.encoders import EncoderSource
-from toan.models.metric import COSINE_SCALE, Cosine
 
 
 class MatchingNet(FewShotModel):

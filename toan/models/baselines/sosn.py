@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from toan.models.align import ClassMean
 from toan.models.backbones import init_convs
 from toan.models.base import FewShotModel
+from toan.models.baselines.relationnet import Concatenation
 from toan.models.comparator import COMPARATOR_WIDTH, Regressor, regression_loss
 from toan.models.encoders import EncoderSource
 from toan.models.layout import autocorrelation, on_maps
 from toan.models.options import check_options
-from toan.models.relationnet import Concatenation
 from toan_kernels.nn import ConvBlock
 
 
