@@ -26,7 +26,7 @@ benchmark: $(INSTALLED)
 gpu-report:
 	$(or $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON)) -m benchmarks.gpu.report $(ARGS)
 
-$(INSTALLED): pyproject.toml setup.py $(wildcard csrc/* csrc/*/*)
+$(INSTALLED): pyproject.toml setup.py $(wildcard csrc/cpu/* csrc/cpu/*/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@

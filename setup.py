@@ -13,13 +13,14 @@ import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+SOURCES = Path("csrc", "cpu")
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = ["-mavx512f", "-mavx512dq", "-mfma"]
 BFLOAT16 = [*AVX512, "-mavx512bw", "-mavx512vl", "-mavx512bf16", "-DTOAN_BFLOAT16"]
 AMX = [*BFLOAT16, "-mamx-tile", "-mamx-bf16", "-DTOAN_AMX"]
 BOTH = ["kernels", "nearest"]
 
-# Each set's flags, and the sources in csrc that are compiled for it.
+# Each set's flags, and the sources that are compiled for it.
 Sets = dict[str, tuple[list[str], list[str]]]
 INSTRUCTION_SETS: Sets = {"baseline": ([], BOTH)}
 NEWER_SETS: Sets = {}  # left out if the compiler is too old for them
@@ -101,7 +102,7 @@ class NinjaBuild(build_ext):
         for name, (flags, sources) in (INSTRUCTION_SETS | newer).items():
             for source in sources:
                 objects[f"{source}_{name}.o"] = f"{source}.cpp", [f"-DTOAN_ISA={name}", *flags]
-        common = [*COMPILE, f"-I{Path('csrc').resolve()}"]
+        common = [*COMPILE, f"-I{SOURCES.resolve()}"]
         with (folder / "build.ninja").open("w", encoding="utf-8") as file:
             writer = ninja.Writer(file)
             command = f"{COMPILER} $flags -MMD -MF $out.d -c $in -o $out"
@@ -110,7 +111,7 @@ class NinjaBuild(build_ext):
             for name, (source, flags) in objects.items():
                 variables = {"flags": ninja.escape(shlex.join(common + flags))}
                 writer.build(
-                    name, "compile", str(Path("csrc", source).resolve()), variables=variables
+                    name, "compile", str((SOURCES / source).resolve()), variables=variables
                 )
             writer.build(str(target), "link", list(objects))
         subprocess.run(["ninja", "-C", folder], check=True)
@@ -119,9 +120,9 @@ class NinjaBuild(build_ext):
 setup(
     ext_modules=[
         Extension(
-            "toan_kernels.cpu._native",
-            sources=sorted(map(str, Path("csrc").rglob("*.cpp"))),
-            depends=sorted(map(str, Path("csrc").rglob("*.h"))),
+            "toan_kernels.backends.cpu._native",
+            sources=sorted(map(str, SOURCES.rglob("*.cpp"))),
+            depends=sorted(map(str, SOURCES.rglob("*.h"))),
         )
     ],
     cmdclass={"build_ext": NinjaBuild},

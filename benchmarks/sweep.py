@@ -10,7 +10,7 @@ from benchmarks.speed import tables
 from benchmarks.speed.ops import ATTENTION_OPS, SWEEP, sweep
 from benchmarks.speed.suite import Suite
 from benchmarks.speed.timing import Setup, type_name, use_huge_pages
-from toan_kernels.backends import BACKENDS
+from toan_kernels.backends.select import BACKENDS
 
 MAPS = {shape.map.replace("×", "x"): shape for shape in SWEEP}
 TYPES = ("float32", "bfloat16")

@@ -33,7 +33,6 @@ FOR_THE_MODEL = {
     ],
     "toan_kernels.backends": ["Backend", "BACKENDS", "why_not", "choose"],
 }
-KERNEL_BACK_ENDS = {"cpu", "triton", "torch"}
 
 
 def is_module(name):
@@ -92,8 +91,8 @@ def test_toan_imports_only_what_the_kernels_declare():
 def test_a_back_end_only_computes():
     """It knows neither the ops' checks and autograd, nor the modules."""
     used = [(a, b) for a, b, _ in imports("toan_kernels") if top(b) == "toan_kernels"]
-    from_back_ends = [(a, b) for a, b in used if part(a) in KERNEL_BACK_ENDS]
-    assert {part(a) for a, _ in from_back_ends} == KERNEL_BACK_ENDS
+    from_back_ends = [(a, b) for a, b in used if part(a) == "backends"]
+    assert len(from_back_ends) > 50
     assert [(a, b) for a, b in from_back_ends if part(b) in ("ops", "nn", "__init__")] == []
     assert [(a, b) for a, b in used if (part(a), part(b)) == ("ops", "nn")] == []
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from toan_kernels import tomm_distance, tomm_gpbp
-from toan_kernels.backends import FAST, Backend, package, why_not
+from toan_kernels.backends.select import FAST, Backend, package, why_not
 
 OUTPUT_BOUND, GRADIENT_BOUND = 1e-5, 1e-4  # relative L2 error of float32 against float64
 SHAPES = {
@@ -84,8 +84,8 @@ def _show_choices(device: torch.device) -> None:
     elif fast == "cpu":
         print(f"\nOn {device}, auto takes cpu, except where PyTorch is known to be faster.")
     else:
-        from toan_kernels.first_use import store
-        from toan_kernels.triton import launch, tables
+        from toan_kernels.backends.first_use import store
+        from toan_kernels.backends.triton import launch, tables
 
         print(f"\nOn {device}, auto checks and times each class of shapes when it first meets it.")
         print(f"The tiles are those of {launch.describe(device).table}.")
@@ -103,8 +103,8 @@ def _tune(precisions: list[str], kernels: list[str] | None, rounds: int, workers
         sys.exit(f"there is nothing to tune, as the triton back end can't run: {reason}")
     from triton.runtime.cache import FileCacheManager
 
-    from toan_kernels.first_use import store
-    from toan_kernels.triton import launch, tables, tune
+    from toan_kernels.backends.first_use import store
+    from toan_kernels.backends.triton import launch, tables, tune
 
     start = tables.read_table(launch.describe(device).table)
     if unknown := set(kernels or ()) - {name for configs in start.values() for name in configs}:

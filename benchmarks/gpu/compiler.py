@@ -24,9 +24,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from toan_kernels.triton import launch, tables
-from toan_kernels.triton.samples import on_triton
-from toan_kernels.triton.workloads import DTYPES, KERNELS, SIZES, Sizes, inputs
+from toan_kernels.backends.triton import launch, tables
+from toan_kernels.backends.triton.samples import on_triton
+from toan_kernels.backends.triton.workloads import DTYPES, KERNELS, SIZES, Sizes, inputs
 
 H100_SMS = 132
 # The most shared memory that one program may have, in bytes.

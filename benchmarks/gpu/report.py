@@ -22,7 +22,7 @@ from typing import Any
 
 import torch
 
-from toan_kernels.backends import why_not
+from toan_kernels.backends.select import why_not
 
 from . import checks, jobs, steps
 

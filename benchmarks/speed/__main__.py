@@ -12,7 +12,7 @@ from benchmarks.speed.cells import Data
 from benchmarks.speed.suite import Suite, merged, save
 from benchmarks.speed.timing import Setup, use_huge_pages
 from benchmarks.speed.work import Work
-from toan_kernels.backends import BACKENDS
+from toan_kernels.backends.select import BACKENDS
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "docs" / "images" / "table-ix.png"

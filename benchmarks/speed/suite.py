@@ -29,7 +29,7 @@ from benchmarks.speed.rows import BITOMM, is_weighed, works
 from benchmarks.speed.timing import Effort, Run, Setup, graphed, interleave, type_name
 from benchmarks.speed.work import Work
 from toan.files import replacing
-from toan_kernels.backends import package
+from toan_kernels.backends.select import package
 
 __all__ = ["Suite", "merged", "save", "works"]
 

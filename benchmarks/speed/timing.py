@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from toan.runtime import graphs
-from toan_kernels.backends import choose
+from toan_kernels.backends.select import choose
 
 # One call of a contender: its output, and then any gradients.
 Run = Callable[[], Sequence[Tensor]]

@@ -11,9 +11,9 @@ from unittest.mock import patch
 from torch import Tensor
 
 from benchmarks.speed.timing import Run, Setup, seconds
-from toan_kernels.backends import PLAIN, has_kernel, package
+from toan_kernels.backends.select import PLAIN, has_kernel, package
 from toan_kernels.inputs import Attention, Bilinear, Conv
-from toan_kernels.ops import choice
+from toan_kernels.ops.common import choice
 
 REST = "PyTorch's own ops, and Python"
 ROUNDS = 5
@@ -56,7 +56,10 @@ def _time_kernels(run: Run, report: Callable[[str, Any, float], object]) -> None
 
 def winograd_products(inputs: int, maps: int, height: int, width: int) -> int:
     """Products for one pair of channels in the cpu back end's conv with outputs of this size."""
-    from toan_kernels.cpu.winograd import tile_products, winograd_tile  # they may not be built
+    from toan_kernels.backends.cpu.winograd import (  # they may not be built
+        tile_products,
+        winograd_tile,
+    )
 
     return maps * tile_products(winograd_tile(inputs, maps, height, width), height, width)
 

@@ -15,7 +15,7 @@ from benchmarks.speed.race import race
 from benchmarks.speed.search import Ladder, Search, choices, chunks_of
 from benchmarks.speed.suite import Suite
 from benchmarks.speed.timing import Effort, Setup, interleave
-from toan_kernels.backends import package
+from toan_kernels.backends.select import package
 
 SETUP = Setup(tiny=True, compile=False, quick=True)
 ROOT = Path(__file__).resolve().parents[2]

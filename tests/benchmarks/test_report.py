@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.gpu import checks, jobs, report, steps
-from toan_kernels.backends import package
+from toan_kernels.backends.select import package
 
 ROOT = Path(__file__).resolve().parents[2]
 NEVER = float("inf")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from toan_kernels.cpu import runtime
+from toan_kernels.backends.cpu import runtime
 
 
 def test_an_instruction_set_may_be_named_in_any_case(target, monkeypatch):

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from toan_kernels.inputs import Activation, Normalisation
-from toan_kernels.ops import activation
+from toan_kernels.ops.conv import activation
 
 from ..kernels.accuracy import assert_within_bounds, differentiate
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from toan_kernels import cpu
+from toan_kernels.backends import cpu
 from toan_kernels.nn import ConvBlock
 
 from ..kernels.accuracy import Target, assert_same_bits, check, differentiate

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import toan_kernels as tk
-from toan_kernels.cpu import layout
-from toan_kernels.ops.layout import channels_last
+from toan_kernels.backends.cpu import layout
+from toan_kernels.ops.common.layout import channels_last
 
 from ..kernels.accuracy import check
 from ..kernels.cases import Case

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from toan_kernels import cpu, reference
-from toan_kernels.cpu import nearest
+from toan_kernels.backends import cpu, reference
+from toan_kernels.backends.cpu import nearest
 from toan_kernels.inputs import Search
 
 from ..kernels.accuracy import relative_error

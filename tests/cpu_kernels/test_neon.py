@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
-from toan_kernels.cpu import layout, runtime, winograd
+from toan_kernels.backends.cpu import layout, runtime, winograd
 from toan_kernels.nn import ConvBlock
 
 from ..kernels.accuracy import Target, check, relative_error
@@ -38,10 +38,12 @@ def program(tmp_path_factory):
     """It has setup.py's flags but no OpenMP, so it also tests the threads that macOS uses."""
     with mock.patch("setuptools.setup"):
         flags = [f for f in runpy.run_path(ROOT / "setup.py")["COMPILE"] if f != "-fopenmp"]
-    sources = [ROOT / "csrc" / name for name in ("kernels.cpp", "nearest.cpp", "core/runtime.cpp")]
+    sources = [
+        ROOT / "csrc/cpu" / name for name in ("kernels.cpp", "nearest.cpp", "core/runtime.cpp")
+    ]
     sources.append(Path(__file__).with_name("one_call.cpp"))
     path = tmp_path_factory.mktemp("aarch64") / "one_call"
-    options = ["-Werror", "-DTOAN_ISA=baseline", f"-I{ROOT / 'csrc'}", "-static", "-pthread"]
+    options = ["-Werror", "-DTOAN_ISA=baseline", f"-I{ROOT / 'csrc/cpu'}", "-static", "-pthread"]
     subprocess.run([COMPILER, *flags, *options, *sources, "-o", path], check=True)
     return path
 

@@ -53,7 +53,7 @@ def test_clang_builds_kernels_that_pass_the_tests(project):
         shutil.copytree(ROOT / folder, project / folder, ignore=ignored)
     done = setup(project, "build_ext", "--inplace", CXX="clang++")
     assert done.returncode == 0 and "warning" not in done.stdout, done.stdout + done.stderr
-    assert list(project.glob("toan_kernels/cpu/*.so")), done.stderr
+    assert list(project.glob("toan_kernels/backends/cpu/*.so")), done.stderr
 
     shutil.copy(ROOT / "pyproject.toml", project)
     tests = ["tests/cpu_kernels", "tests/kernels/test_accuracy.py", "-k", "cpu and not test_setup"]
@@ -75,4 +75,4 @@ def test_the_sdist_holds_every_source(project):
     with tarfile.open(next((project / "dist").iterdir())) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
     sources = {path.relative_to(project).as_posix() for path in project.glob("csrc/**/*.*")}
-    assert "csrc/core/simd.h" in sources and sources <= packed
+    assert "csrc/cpu/core/simd.h" in sources and sources <= packed

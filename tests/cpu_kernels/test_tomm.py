@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import toan_kernels as tk
-from toan_kernels import cpu
-from toan_kernels.cpu import tomm as cpu_tomm
+from toan_kernels.backends import cpu
+from toan_kernels.backends.cpu import tomm as cpu_tomm
 
 from ..kernels.accuracy import assert_same_bits, check, differentiate
 from ..kernels.cases import Case

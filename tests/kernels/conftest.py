@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 
-from toan_kernels.torch import chunks, nearest
+from toan_kernels.backends.torch import chunks, nearest
 
 from ..triton_kernels.interpreter import speed_up
 from .accuracy import Target
@@ -19,7 +19,7 @@ from .accuracy import Target
 
 def _simd_targets():
     try:
-        cpu = importlib.import_module("toan_kernels.cpu")
+        cpu = importlib.import_module("toan_kernels.backends.cpu")
     except ImportError:
         return [Target("cpu")]  # these tests then fail with the reason; the Triton ones still run
     bfloat16 = cpu.instruction_sets(torch.bfloat16)  # their float32 kernels are avx512's
@@ -53,7 +53,7 @@ def _fixture(targets):
         if target.instruction_set:
             monkeypatch.setenv("TOAN_CPU_ISA", target.instruction_set)
         if target.large:
-            monkeypatch.setattr(sys.modules["toan_kernels.torch.tomm"], "FEW_KEYS", 0)
+            monkeypatch.setattr(sys.modules["toan_kernels.backends.torch.tomm"], "FEW_KEYS", 0)
             monkeypatch.setattr(chunks, "CPU_ELEMENTS", 1)
             monkeypatch.setattr(chunks, "GPU_ELEMENTS", 1)
             monkeypatch.setattr(nearest, "CPU_ELEMENTS", 2**11)

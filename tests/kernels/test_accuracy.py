@@ -233,7 +233,7 @@ def test_the_bounds_catch_one_wrong_element(fault):
 
 
 def test_a_few_maps_take_the_tile_with_the_smallest_weights():
-    from toan_kernels.cpu.winograd import winograd_tile
+    from toan_kernels.backends.cpu.winograd import winograd_tile
 
     assert [winograd_tile(1024, maps, 16, 16) for maps in (5, 375)] == [(4, 4), (4, 8)]
 
@@ -256,7 +256,7 @@ def test_fresh_memory_is_poisoned():
     ],
 )
 def test_each_winograd_tile_in_whole_maps_and_bands(simd, monkeypatch, tile, size, padding):
-    from toan_kernels.cpu import winograd
+    from toan_kernels.backends.cpu import winograd
 
     monkeypatch.setattr(winograd, "WEIGHT_TILES", 0)
     assert winograd.winograd_tile(80, 6, *(side + 2 * padding - 2 for side in size)) == tile

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import toan_kernels as tk
-from toan_kernels.backends import package
-from toan_kernels.torch import chunks
+from toan_kernels.backends.select import package
+from toan_kernels.backends.torch import chunks
 
 from .accuracy import Target, assert_same_bits, check, differentiate
 from .cases import PATHS, Case

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import toan_kernels as tk
 from toan_kernels import __main__ as command
-from toan_kernels import backends, reference
+from toan_kernels.backends import reference
+from toan_kernels.backends import select as backends
 from toan_kernels.nn import ConvBlock
 
 from .accuracy import Target, assert_within_bounds, check, differentiate
@@ -21,8 +22,8 @@ from .cases import PATHS, Case
 from .test_autograd import CustomCalls
 
 triton = pytest.importorskip("triton")
-first_use = pytest.importorskip("toan_kernels.first_use")
-kernels = pytest.importorskip("toan_kernels.triton")
+first_use = pytest.importorskip("toan_kernels.backends.first_use")
+kernels = pytest.importorskip("toan_kernels.backends.triton")
 checking, tables = first_use.check, kernels.tables
 
 pytestmark = [

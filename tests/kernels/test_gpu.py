@@ -94,8 +94,8 @@ def test_auto_makes_its_check_in_the_warm_up_and_is_then_captured(gpu):
 @pytest.mark.filterwarnings("error:toan_kernels")
 @pytest.mark.parametrize("op", ["tomm", "tomm_distance", "gpbp", "nearest"])
 def test_the_first_call_takes_at_most_twice_the_memory_more(gpu, op, monkeypatch, tmp_path):
-    from toan_kernels import first_use
-    from toan_kernels.triton import samples, workloads
+    from toan_kernels.backends import first_use
+    from toan_kernels.backends.triton import samples, workloads
 
     torch.use_deterministic_algorithms(False)
     monkeypatch.setattr(first_use, "_backends", {})

@@ -11,7 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.speed.baselines import plain
-from toan_kernels.torch import chunks
+from toan_kernels.backends.torch import chunks
 
 from .accuracy import Target, differentiate
 from .cases import Case

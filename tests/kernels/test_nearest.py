@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import toan_kernels as tk
+from toan_kernels.backends.torch import nearest_backward, nearest_forward
 from toan_kernels.inputs import Search
-from toan_kernels.torch import nearest_backward, nearest_forward
 
 from .accuracy import assert_same_bits, assert_within_bounds, check, differentiate, relative_error
 from .cases import Case

@@ -97,7 +97,7 @@ def run(*command, cwd, **environment):
 
 
 UNDER_VALGRIND = """
-from toan_kernels import cpu
+from toan_kernels.backends import cpu
 from toan_kernels.nn import ConvBlock
 from tests.kernels.accuracy import Target, check
 from tests.kernels.test_accuracy import random_case

@@ -11,7 +11,7 @@ from toan_kernels.inputs import Attention
 
 from .cases import Case
 
-forms = sys.modules["toan_kernels.torch.tomm"]
+forms = sys.modules["toan_kernels.backends.torch.tomm"]
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from torch import nn
 from torch.export import Dim
 
 import toan_kernels as tk
-from toan_kernels.backends import package
+from toan_kernels.backends.select import package
 from toan_kernels.nn import ConvBlock
-from toan_kernels.ops import choice
+from toan_kernels.ops.common import choice
 
 from .accuracy import Target, assert_same_bits, assert_within_bounds, differentiate, random_loss
 from .cases import PATHS, Case

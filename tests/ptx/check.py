@@ -20,10 +20,10 @@ from unittest.mock import patch
 import torch
 import triton
 
-import toan_kernels.triton
+import toan_kernels.backends.triton
 from benchmarks.gpu.compiler import SHARED_MEMORY, stand_in
-from toan_kernels import backends
-from toan_kernels.triton import launch
+from toan_kernels.backends import select as backends
+from toan_kernels.backends.triton import launch
 
 from ..kernels.accuracy import Target, check
 from ..kernels.cases import Case
@@ -55,7 +55,7 @@ def simulated(driver, target):
 
 def unreached(launched):
     """The back end's `triton.jit` functions that weren't launched, and that none of those calls."""
-    package = toan_kernels.triton
+    package = toan_kernels.backends.triton
     modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     functions = {
         value.fn

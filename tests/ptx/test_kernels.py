@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from toan_kernels.triton.tune import FLOAT32_PRODUCTS
+from toan_kernels.backends.triton.tune import FLOAT32_PRODUCTS
 
 from .cases import QUICK, SLOW
 

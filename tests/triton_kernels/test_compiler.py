@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu.compiler import SHARED_MEMORY, WIDE_SIZES, Figures, faults
-from toan_kernels.triton import tables
-from toan_kernels.triton.tune import FLOAT32_PRODUCTS
-from toan_kernels.triton.workloads import DTYPES, KERNELS, SIZES
+from toan_kernels.backends.triton import tables
+from toan_kernels.backends.triton.tune import FLOAT32_PRODUCTS
+from toan_kernels.backends.triton.workloads import DTYPES, KERNELS, SIZES
 
 TABLES = sorted(int(path.stem.removeprefix("sm_")) for path in tables.CONFIGS.glob("*.json"))
 

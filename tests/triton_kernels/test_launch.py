@@ -11,11 +11,11 @@ import torch
 import triton
 
 from benchmarks.gpu.compiler import H100_SMS, stand_in
-from toan_kernels import triton as backend
-from toan_kernels.triton import launch, tables
-from toan_kernels.triton.gpbp_bwd import fit_warps
-from toan_kernels.triton.gpbp_tiles import gpbp_plan
-from toan_kernels.triton.workloads import PAPER, inputs
+from toan_kernels.backends import triton as backend
+from toan_kernels.backends.triton import launch, tables
+from toan_kernels.backends.triton.gpbp_bwd import fit_warps
+from toan_kernels.backends.triton.gpbp_tiles import gpbp_plan
+from toan_kernels.backends.triton.workloads import PAPER, inputs
 
 CUDA = torch.device("cuda:1")
 
@@ -54,7 +54,7 @@ def test_tf32_follows_both_of_pytorchs_switches():
     # In a process of its own, because PyTorch has no way back to its defaults.
     script = [
         "import torch",
-        "from toan_kernels.first_use.key import precision_of",
+        "from toan_kernels.backends.first_use.key import precision_of",
         "ops = 'tomm_gpbp', 'tomm', 'tomm_distance', 'gpbp'",
         "calls = [(op, t) for t in (torch.float32, torch.half) for op in ops]",
     ]

@@ -11,12 +11,12 @@ import torch
 
 from tests.kernels.accuracy import Target, check, differentiate, relative_error
 from tests.kernels.cases import Case
+from toan_kernels.backends.triton import launch, tomm_backward, tomm_forward
+from toan_kernels.backends.triton.gpbp_tiles import gpbp_sizes
+from toan_kernels.backends.triton.tables import Config, shipped
+from toan_kernels.backends.triton.tomm_gpbp_fwd import ring_rows
+from toan_kernels.backends.triton.workloads import KERNELS
 from toan_kernels.inputs import Attention
-from toan_kernels.triton import launch, tomm_backward, tomm_forward
-from toan_kernels.triton.gpbp_tiles import gpbp_sizes
-from toan_kernels.triton.tables import Config, shipped
-from toan_kernels.triton.tomm_gpbp_fwd import ring_rows
-from toan_kernels.triton.workloads import KERNELS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALLEST = Config(rows=16, width=16, warps=4, stages=2, keys=16, relations=16, per_sm=3)

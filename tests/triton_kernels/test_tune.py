@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from toan_kernels.triton import launch, tables, tune, workloads
+from toan_kernels.backends.triton import launch, tables, tune, workloads
 
 CPU = torch.device("cpu")
 TABLE = tables.read_table(tables.shipped(90))

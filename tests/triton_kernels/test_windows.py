@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.gpu.compiler import H100_SMS, stand_in
 from tests.kernels.accuracy import Target, check
 from tests.kernels.cases import Case
-from toan_kernels import triton as backend
-from toan_kernels.triton import launch, tomm_call, tomm_distance_bwd
-from toan_kernels.triton.tables import Config
-from toan_kernels.triton.workloads import KERNELS, SIZES, inputs
+from toan_kernels.backends import triton as backend
+from toan_kernels.backends.triton import launch, tomm_call, tomm_distance_bwd
+from toan_kernels.backends.triton.tables import Config
+from toan_kernels.backends.triton.workloads import KERNELS, SIZES, inputs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NARROW = Config(rows=128, width=16, warps=4, stages=2, keys=16, per_sm=4)

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan_kernels import reference
-from toan_kernels.backends import PLAIN, Backend, choose, has_kernel, package
+from toan_kernels.backends import reference
+from toan_kernels.backends.select import PLAIN, Backend, choose, has_kernel, package
 from toan_kernels.inputs import Folding, full_precision, needs_gradient
 from toan_kernels.nn.plain import is_plain
-from toan_kernels.ops import choice
-from toan_kernels.ops.eager import is_watched
-from toan_kernels.ops.moments import group_moments
+from toan_kernels.ops.common import choice
+from toan_kernels.ops.common.eager import is_watched
+from toan_kernels.ops.conv.moments import group_moments
 
 
 def call_norm(norm: nn.Module, maps: Tensor) -> Tensor:

@@ -3,12 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan_kernels.backends import Backend, choose, has_kernel
+from toan_kernels.backends.select import Backend, choose, has_kernel
 from toan_kernels.inputs import Activation, Conv, Normalisation, needs_gradient
 from toan_kernels.nn.batch_norm import call_norm, conv_norm, fold, fold_running, track
 from toan_kernels.nn.plain import foldable
-from toan_kernels.ops import activation, conv, stem
-from toan_kernels.ops.checks import autocast
+from toan_kernels.ops.common.checks import autocast
+from toan_kernels.ops.conv import activation, conv, stem
 
 
 class ConvBlock(nn.Module):

@@ -4,10 +4,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from toan_kernels.backends import Backend
+from toan_kernels.backends.select import Backend
 from toan_kernels.nn.batch_norm import call_norm, fold_batch, fold_running
 from toan_kernels.nn.plain import foldable
-from toan_kernels.ops.checks import expect_channels, expect_shape
+from toan_kernels.ops.common.checks import expect_channels, expect_shape
 from toan_kernels.ops.gpbp import gpbp
 from toan_kernels.private import has_forward_pre_hooks
 

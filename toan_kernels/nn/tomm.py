@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan_kernels.backends import Backend
+from toan_kernels.backends.select import Backend
 from toan_kernels.nn.batch_norm import call_norm, fold_running
 from toan_kernels.nn.conv_block import normalise
 from toan_kernels.nn.plain import foldable, is_plain
-from toan_kernels.ops.attention import Softmax, dropout_rate
-from toan_kernels.ops.checks import expect_channels
+from toan_kernels.ops.common.attention import Softmax, dropout_rate
+from toan_kernels.ops.common.checks import expect_channels
 from toan_kernels.ops.tomm import tomm
 from toan_kernels.private import BatchNorm
 

@@ -11,16 +11,8 @@ import torch
 from torch.utils.flop_counter import register_flop_formula
 
 # Importing them defines the ops.
-from toan_kernels.ops import (  # noqa: F401
-    conv,
-    gpbp,
-    moments,
-    nearest,
-    stem,
-    tomm,
-    tomm_distance,
-    tomm_gpbp,
-)
+from toan_kernels.ops import gpbp, nearest, tomm, tomm_distance, tomm_gpbp  # noqa: F401
+from toan_kernels.ops.conv import conv, moments, stem  # noqa: F401
 
 Shape = torch.Size
 ops = torch.ops.toan

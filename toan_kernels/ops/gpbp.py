@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import toan_kernels.torch as torch_backend
-from toan_kernels import reference
-from toan_kernels.backends import Backend, package
+import toan_kernels.backends.torch as torch_backend
+from toan_kernels.backends import reference
+from toan_kernels.backends.select import Backend, package
 from toan_kernels.inputs import Bilinear, Relation, contiguous, needs_gradient
-from toan_kernels.ops import checks, choice, derivatives
-from toan_kernels.ops.bilinear import as_maps, check_bilinear, empty_relation, flatten_maps
-from toan_kernels.ops.checks import expect_shape, operand
-from toan_kernels.ops.eager import call
+from toan_kernels.ops.common import checks, choice, derivatives
+from toan_kernels.ops.common.bilinear import as_maps, check_bilinear, empty_relation, flatten_maps
+from toan_kernels.ops.common.checks import expect_shape, operand
+from toan_kernels.ops.common.eager import call
 
 
 def gpbp(

@@ -5,14 +5,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-import toan_kernels.torch as torch_backend
-from toan_kernels import reference
-from toan_kernels.backends import Backend, package
+import toan_kernels.backends.torch as torch_backend
+from toan_kernels.backends import reference
+from toan_kernels.backends.select import Backend, package
 from toan_kernels.inputs import Search, at_least_float32, contiguous, needs_gradient
-from toan_kernels.ops import checks, choice
-from toan_kernels.ops.checks import Layout
-from toan_kernels.ops.eager import call
-from toan_kernels.ops.episode import lay_out
+from toan_kernels.ops.common import checks, choice
+from toan_kernels.ops.common.checks import Layout
+from toan_kernels.ops.common.eager import call
+from toan_kernels.ops.common.episode import lay_out
 from toan_kernels.private import transformed
 
 Metric = Literal["dot", "euclidean"]

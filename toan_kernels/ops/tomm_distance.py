@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import toan_kernels.torch as torch_backend
-from toan_kernels import reference
-from toan_kernels.backends import Backend, package
+import toan_kernels.backends.torch as torch_backend
+from toan_kernels.backends import reference
+from toan_kernels.backends.select import Backend, package
 from toan_kernels.inputs import Attention, Distance, contiguous, needs_gradient
-from toan_kernels.ops import attention, choice, derivatives
-from toan_kernels.ops.attention import Softmax
-from toan_kernels.ops.checks import Layout, expect_shape, floats, in_type_of_sums, operand
-from toan_kernels.ops.eager import call
-from toan_kernels.ops.episode import lay_out
+from toan_kernels.ops.common import attention, choice, derivatives
+from toan_kernels.ops.common.attention import Softmax
+from toan_kernels.ops.common.checks import Layout, expect_shape, floats, in_type_of_sums, operand
+from toan_kernels.ops.common.eager import call
+from toan_kernels.ops.common.episode import lay_out
 
 MANY_KEYS = 128  # in a class; with fewer, making a prototype again is as quick as saving it
 

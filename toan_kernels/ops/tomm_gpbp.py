@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import toan_kernels.torch as torch_backend
-from toan_kernels import reference
-from toan_kernels.backends import Backend, package
+import toan_kernels.backends.torch as torch_backend
+from toan_kernels.backends import reference
+from toan_kernels.backends.select import Backend, package
 from toan_kernels.inputs import (
     AlignedRelation,
     Attention,
@@ -16,12 +16,13 @@ from toan_kernels.inputs import (
     contiguous,
     needs_gradient,
 )
-from toan_kernels.ops import attention, choice, derivatives, gpbp, tomm
-from toan_kernels.ops.attention import Softmax
-from toan_kernels.ops.bilinear import as_maps, check_bilinear, empty_relation
-from toan_kernels.ops.checks import expect_shape, operand
-from toan_kernels.ops.eager import call
-from toan_kernels.ops.episode import lay_out
+from toan_kernels.ops import gpbp, tomm
+from toan_kernels.ops.common import attention, choice, derivatives
+from toan_kernels.ops.common.attention import Softmax
+from toan_kernels.ops.common.bilinear import as_maps, check_bilinear, empty_relation
+from toan_kernels.ops.common.checks import expect_shape, operand
+from toan_kernels.ops.common.eager import call
+from toan_kernels.ops.common.episode import lay_out
 
 
 def tomm_gpbp(

@@ -17,7 +17,7 @@ from benchmarks.speed.baselines.variant import Variant, bind, in_chunks, maybe_c
 from toan.models.baselines.dn4 import NEIGHBOURS
 from toan.models.baselines.metric import COSINE_SCALE
 from toan.models.baselines.pabn import ROOT_EPSILON
-from toan_kernels.reference import convolve
+from toan_kernels.backends.reference import convolve
 
 Head = Callable[[Tensor, Tensor], Tensor]  # features [C, K, h, w, c], [P, h, w, c] -> [P, C]
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.speed.baselines.variant import Variant
+from toan_kernels.backends.reference import convolve
+from toan_kernels.backends.torch.gpbp import relate
 from toan_kernels.inputs import Bilinear
-from toan_kernels.reference import convolve
-from toan_kernels.torch.gpbp import relate
 
 HAS_ONEDNN = torch.backends.mkldnn.is_available()
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from benchmarks.speed.baselines import best_ops
 from benchmarks.speed.baselines.plain import LEAKY_SLOPE, embedding_of
 from benchmarks.speed.baselines.variant import Variant, in_chunks, maybe_compiled
-from toan_kernels.reference import convolve
+from toan_kernels.backends.reference import convolve
 
 
 def _finish(block: nn.Module, y: Tensor, pool: bool = True) -> Tensor:

@@ -1,0 +1,1 @@
+"""What several ops share: the checks of arguments, their layout, and the way to a plan."""
