@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 
-def _interpreted_range(start: Any, stop: Any, step: Any) -> Iterator[Any]:
+def _interpreted_range(start: Any, stop: Any, step: Any, **hints: Any) -> Iterator[Any]:
     while start < stop:
         yield start
         start += step
