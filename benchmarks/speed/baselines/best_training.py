@@ -26,17 +26,22 @@ def encode(model: nn.Module, images: Tensor) -> Tensor:
 
 
 def _fold_batch(layer: nn.Module, norm: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
-    """The weight and bias of norm(layer(x)) in training, from the moments of x [..., c]."""
+    """The weight and bias of norm(layer(x)) in training, from the moments of x [..., h, w, c]."""
+    groups = layer.groups
     with torch.autocast(x.device.type, enabled=False):
-        rows = x.flatten(0, -2).float()
-        mean = rows.mean(0)
-        centred = (rows - mean).unflatten(1, (layer.groups, -1)).transpose(0, 1)
-        weight = layer.weight.flatten(1).unflatten(0, (layer.groups, -1))
-        out_mean = (weight * mean.view(layer.groups, 1, -1)).sum(2).flatten()
-        variance = (weight @ (centred.mT @ centred / len(rows)) * weight).sum(2).flatten()
+        maps = x.flatten(0, -4).flatten(1, 2).float()
+        count, mean = maps.shape[0] * maps.shape[1], maps.mean((0, 1))
+        centred = maps - mean
+        # A product for each map. One for each group would be so long and thin that it idles a GPU.
+        covariance = (centred.mT @ centred).sum(0) / count
+        bands = enumerate(covariance.chunk(groups))
+        blocks = torch.stack([rows.chunk(groups, 1)[group] for group, rows in bands])
+        weight = layer.weight.flatten(1).unflatten(0, (groups, -1))
+        out_mean = (weight * mean.view(groups, 1, -1)).sum(2).flatten()
+        variance = (weight @ blocks * weight).sum(2).flatten()
     with torch.no_grad():
         norm.running_mean.lerp_(out_mean, norm.momentum)
-        norm.running_var.lerp_(variance * len(rows) / (len(rows) - 1), norm.momentum)
+        norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
     scale = norm.weight * (variance + norm.eps).rsqrt()
     return layer.weight * scale.view(-1, 1, 1, 1), norm.bias - out_mean * scale
 
