@@ -114,6 +114,8 @@ def test_threads_that_loop_for_different_times_meet_at_the_barrier():
         ("cvt.s32.s8 %r2, 0x1FE;", -2),
         ("cvt.rzi.s32.f32 %r2, 0fC0200000;", -2),
         ("cvt.rn.bf16x2.f32 %r2, 0f3F800000, 0f40000000;", 0x3F804000),
+        ("cvt.rn.relu.bf16x2.f32 %r2, 0f7FC00000, 0fC0000000;", 0x7FC00000),
+        ("set.gtu.u32.bf16x2 %r2, 0x7FC0BF80, 0;", 0xFFFF0000),
         ("cvt.rna.tf32.f32 %r2, 0f3F801000;", 0x3F802000),
         ("add.rn.bf16x2 %r2, 0x3F804000, 0x3F804000;", 0x40004080),
         ("max.f32 %r2, 0f7FC00000, 0f3F800000;", 0x3F800000),

@@ -39,6 +39,8 @@ def _sources(threads, instruction):
 
 
 def _finish(threads, instruction, values):
+    if "relu" in instruction.modifiers:
+        values = np.maximum(values, 0)  # NaN stays NaN
     threads.set(instruction.operands[0], values, instruction.types[0])
 
 
@@ -102,16 +104,29 @@ def select(threads, instruction):
     threads.set_bits(result, np.where(threads.bits(which, "pred"), x, y))
 
 
-@executes("setp")
-def compare(threads, instruction):
+def _compared(threads, instruction):
     if len(instruction.operands) != 3:
         raise NotImplementedError("a comparison that is combined with a predicate")
     x, y = _sources(threads, instruction)
     test, unordered = instruction.modifiers[0], (x != x) | (y != y)
     if test in ("nan", "num"):
-        holds = unordered == (test == "nan")
-    else:  # ltu is lt, or true of NaN
-        holds = np.where(unordered, test.endswith("u"), COMPARISONS[test[:2]](x, y))
+        return unordered == (test == "nan")
+    # ltu is lt, or true of NaN
+    return np.where(unordered, test.endswith("u"), COMPARISONS[test[:2]](x, y))
+
+
+@executes("set")
+def compare_to_mask(threads, instruction):
+    """Each half of the result is all ones where the comparison of those halves holds."""
+    if instruction.types not in (("u32", "f16x2"), ("u32", "bf16x2")):
+        raise NotImplementedError("a comparison into a register, other than of pairs")
+    halves = np.where(_compared(threads, instruction), 0xFFFF, 0).astype("u2")
+    threads.set_bits(instruction.operands[0], halves.view("u4")[:, 0])
+
+
+@executes("setp")
+def compare(threads, instruction):
+    holds = _compared(threads, instruction)
     # Comparing pairs gives two results, `p|q`.
     registers = instruction.operands[0].split("|")
     for register, column in zip(registers, holds.reshape(threads.count, -1).T, strict=True):

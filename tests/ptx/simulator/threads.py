@@ -10,7 +10,7 @@ HANDLERS = {}
 # Every thread must take part in these, so threads that a branch has parted meet again here.
 COLLECTIVE = {"bar", "barrier", "shfl", "redux", "vote", "ldmatrix", "stmatrix", "mma", "wgmma"}
 # These would change a result, and no handler looks for them.
-UNKNOWN_MODIFIERS = {"rz", "rm", "rp", "sat", "satfinite", "relu", "cc", "xorsign", "bulk", "sp"}
+UNKNOWN_MODIFIERS = {"rz", "rm", "rp", "sat", "satfinite", "cc", "xorsign", "bulk", "sp"}
 
 
 def executes(*opcodes):
