@@ -31,6 +31,7 @@ FOR_THE_MODEL = {
         *("TOMM", "GPBP", "Embedding", "ConvBlock"),
         *("is_plain", "conv_norm", "conv3x3", "at_least_float32"),
     ],
+    "toan_kernels.private": ["has_hooks"],
     "toan_kernels.backends": ["Backend", "BACKENDS", "why_not", "choose"],
 }
 

@@ -104,7 +104,6 @@ def test_stored_config():
         ({"backbone": "resnet18"}, "timm:NAME; got 'resnet18'"),
         ({"backbone": ["convnet64"]}, "backbone must be one of"),
         ({"embedding": True}, "embedding must be one of shared"),
-        ({"embedding": "none", "key_channels": 32}, "key_channels.*leaves out"),
         ({"bilinear_dim": 0}, "bilinear_dim must be a positive integer"),
         ({"groups": 2.0}, "groups must be a positive integer"),
         ({"groups": 3, "bilinear_dim": 9}, "groups=3 must divide.*64 channels"),

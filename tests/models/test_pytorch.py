@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from toan import InputError, create_model
+from toan import InputError
 from toan.models import MODELS
 from toan.models.transformer import CPU_TOKENS, PreNormLayer
 
@@ -55,13 +55,6 @@ def test_jit_trace_is_refused_and_names_export():
 @pytest.mark.parametrize("name", MODELS)
 def test_no_parameter_is_a_scalar_which_fsdp_refuses(name):
     assert [key for key, p in small(name).named_parameters() if p.ndim == 0] == []
-
-
-def test_weights_with_scalars_still_load():
-    model, other = small("frn"), create_model("frn", backbone="convnet64")
-    state = {k: v[0] if v.shape == (1,) else v for k, v in model.state_dict().items()}
-    other.load_state_dict(state)
-    torch.testing.assert_close(other.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("name", ["bitomm", "bifrn", "bifrn-format1"])

@@ -43,6 +43,15 @@ class Narrow(toan.TOAN):
         super().__init__(**{"bilinear_dim": 8} | options)
 
 
+class FixedSize(toan.FewShotModel):
+    def __init__(self, **options):
+        super().__init__(image_size=32, **options)
+
+
+class OnlyLogits(toan.FewShotModel):
+    logits = Mine.logits
+
+
 def rebuilt(model):
     config = json.loads(json.dumps(model.config))
     assert (config.pop("name"), config.pop("class")) == ("custom", type(model).__name__)
@@ -103,6 +112,10 @@ def test_a_subclass_records_its_class_and_what_json_holds_of_its_arguments():
         lambda: create_model(Mine, backbone="convnet64", image_size=22, temperature=3.0),
         lambda: Mine(temperature=None),
         lambda: OwnLayers(6),
+        lambda: Mine(temperature={1: (2.0, 3)}),
+        FixedSize,
+        OnlyLogits,
+        lambda: OnlyLogits("conv4", image_size=32, pooled=True),
         lambda: FixedBackbone(3.0, image_size=32, bilinear_dim=8),
         lambda: Narrow(encoder="resnet64", image_size=32, groups=2),
     ],
@@ -123,11 +136,39 @@ def test_a_required_argument_that_json_cannot_hold_is_named():
         rebuilt(Needy(torch.abs))
 
 
-def test_an_encoder_option_that_a_class_ignores_is_refused():
-    with pytest.raises(InputError, match="OwnLayers has image_size=16, not 32"):
-        create_model(OwnLayers, image_size=32)
-    with pytest.raises(InputError, match="FixedBackbone has backbone='conv4-s8', not 'conv4'"):
-        create_model(FixedBackbone, backbone="conv4")
+def test_the_encoders_options_need_no_passing_on():
+    assert create_model(OwnLayers, image_size=32).feature_shape == (4, 4, 4)
+    assert create_model(FixedBackbone, backbone="conv4").feature_shape == (64, 5, 5)
+
+
+def test_a_constructor_runs_once_and_its_own_errors_come_through():
+    class Faulty(Mine):
+        def __init__(self, encoder="conv4"):
+            calls.append(encoder)
+            raise TypeError("f() got multiple values for argument 'x'")
+
+    calls = []
+    with pytest.raises(TypeError, match="argument 'x'"):
+        create_model(Faulty, backbone="resnet12", image_size=32)
+    assert calls == ["resnet12"]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_subclass_may_view_its_features(training):
+    class Flat(toan.FewShotModel):
+        def logits(self, support, labels, query, ways):
+            rows = support.view(*support.shape[:-3], -1)
+            return -torch.cdist(query.view(len(query), -1), toan.class_means(rows, labels, ways))
+
+    model = Flat(image_size=24).train(training)
+    support, query, _ = episode(model)
+    assert model(support, None, query).shape == (4, 3)
+    assert model(*uneven(model)[:3]).shape[1] == 3
+
+
+def test_a_backbone_that_a_class_ignores_is_refused():
+    with pytest.raises(InputError, match="OwnLayers has backbone='custom', not 'conv4'"):
+        create_model(OwnLayers, backbone="conv4")
     with pytest.raises(InputError, match="pass one like it as backbone="):
         rebuilt(Mine(nn.Conv2d(3, 4, 42, stride=42)))
 

@@ -12,8 +12,8 @@ from torch import nn
 
 from tests.predict.conftest import Nearest
 from tests.predict.test_classifier import LABELS
-from tests.training.helpers import SIZE
-from toan import Classifier, InputError, create_model, load
+from tests.training.helpers import SIZE, keywords
+from toan import Classifier, FewShotModel, InputError, class_means, create_model, load, train
 from toan.prediction.examples import as_bytes, thumbnail
 
 BACKBONE = "timm:vit_small_patch14_reg4_dinov2.lvd142m"
@@ -199,10 +199,43 @@ def test_a_loaded_classifier_answers_alike(pretrained, backbones, trained, suppo
 def test_own_code_is_passed_in_and_gets_its_weights(make, support, queries, file):
     classifier = Classifier(make(), support, image_size=8)
     classifier.save(file, thumbnails=True)
-    with pytest.raises(InputError, match="model=my_model"):
+    with pytest.raises(InputError, match="model="):
         Classifier.load(file)
     loaded = Classifier.load(file, model=make())
     torch.testing.assert_close(loaded.scores(queries), classifier.scores(queries))
+
+
+class Mine(FewShotModel):
+    def __init__(self, encoder="conv4", *, power=1, weights_file=None, folders=()):
+        super().__init__(encoder, image_size=16)
+        self.power = power
+
+    def logits(self, support, labels, query, ways):
+        gaps = query[:, None] - class_means(support, labels, ways)
+        return -gaps.abs().pow(self.power).mean((2, 3, 4))
+
+
+def test_a_class_is_rebuilt_from_a_file_that_holds_none_of_its_paths(support, queries, file):
+    model = Mine(power=2, weights_file="/home/ann/w.pt", folders=({"a": "C:\\ann"},))
+    classifier = Classifier(model, support)
+    classifier.save(file)
+    assert "ann" not in json.dumps(contents(file)[1])
+    loaded = Classifier.load(file, model=Mine)
+    torch.testing.assert_close(loaded.scores(queries), classifier.scores(queries))
+
+
+def test_predict_and_plot_take_a_class(toan, data, support, queries, file, tmp_path):
+    run, own = tmp_path / "run", ["--model", f"{__name__}:Mine"]
+    train(Mine(power=2), data, out=run, **keywords(episodes=1, val_episodes=0))
+    toan("predict", run, support, queries[0]).fails("--model FILE.py:Mine")
+    from_run = toan("predict", run, support, queries[0], "--save", file, *own).ok()
+    toan("predict", file, queries[0]).fails("--model FILE.py:Mine")
+    assert toan("predict", file, queries[0], *own).ok().out == from_run.out
+    toan("predict", support, queries[0], *own).fails("--model is for a run")
+    toan("plot", "predictions", file, queries[0], "--out", tmp_path / "a.png", *own).ok()
+    toan("plot", "tsne", run, data, "--shots", 1, "--out", tmp_path / "b.png", *own).ok()
+    images = ["--support", queries[0], "--query", queries[1], "--out", tmp_path / "c.png"]
+    toan("plot", "alignment", run, *images, *own).fails("TOMM, which Mine doesn't have")
 
 
 @pytest.mark.parametrize("label", [(1, 2), {1: 2}, b"bytes"], ids=str)

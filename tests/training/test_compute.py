@@ -1,13 +1,14 @@
 """What a command does to PyTorch's global switches, with a stand-in for the GPU."""
 
 import random
+import threading
 from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
-from toan.runtime.compute import Compute
+from toan.runtime.compute import Compute, without_autocast
 
 matmul = torch.backends.cuda.matmul
 
@@ -69,3 +70,28 @@ def test_all_three_generators_are_put_back():
     with Compute(device="cpu").isolated():
         draw()
     assert draw() == expected
+
+
+def test_threads_keep_their_own_autocast():
+    """The first thread enters under autocast, and leaves while the second is still inside."""
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    @without_autocast()
+    def wait(entered, until):
+        entered.set()
+        until.wait(timeout=10)
+
+    def first():
+        with torch.autocast("cpu"):
+            wait(first_in, second_in)
+            after.append(torch.is_autocast_enabled("cpu"))
+        first_out.set()
+
+    after = []
+    thread = threading.Thread(target=first)
+    thread.start()
+    first_in.wait()
+    wait(second_in, first_out)
+    thread.join()
+    assert after == [True]
+    assert not torch.is_autocast_enabled("cpu")

@@ -399,5 +399,5 @@ def test_a_run_that_knew_its_classes_as_numbers_keeps_its_split(numbered):
     class Named(list):
         class_to_idx: ClassVar = {f"bird {c}": c for c in range(6)}
 
-    del runs.origin(numbered).config["data"]["reader"]
+    runs.origin(numbered).config["data"]["reader"] = 1
     assert api.evaluate(numbered, Named(noise(6)), **SMALL).part == "test"

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+import toan
 from toan import runs
 from toan.errors import InputError
 from toan.models import MODELS, as_few_shot, create_model
@@ -129,13 +130,14 @@ def test_a_changed_model_does_not_load_as_the_stock_one(tmp_path):
     assert not runs.load(tmp_path, model=changed()).training
 
 
-def test_another_class_or_argument_is_refused_and_keeps_its_weights(tmp_path):
+def test_a_model_that_computes_something_else_is_refused_and_keeps_its_weights(tmp_path):
     class Ablation(Proto):
         pass
 
     save(tmp_path, Proto(temperature=2.0))
-    with pytest.raises(InputError, match="class Proto, and this one is Ablation"):
-        runs.load(tmp_path, model=Ablation(temperature=2.0))
+    runs.load(tmp_path, model=Ablation(temperature=2.0))  # it computes the same
+    with pytest.raises(InputError, match=r"something else.*class Proto, and this one is Ablation"):
+        runs.load(tmp_path, model=Ablation(temperature=3.0))
     other = Proto(temperature=2.1)
     before = other.embed.weight.clone()
     with pytest.raises(InputError, match="computes something else"):
@@ -161,18 +163,97 @@ def test_a_class_is_built_only_when_it_is_given(tmp_path):
     with pytest.raises(InputError, match=r"holds no code: pass --model FILE\.py:Proto"):
         runs.load(tmp_path)
     assert type(runs.load(tmp_path, model=Proto)) is Proto
-    with pytest.raises(InputError, match="its class is Proto, not Linear"):
-        runs.load(tmp_path, model=nn.Linear)
+    with pytest.raises(InputError, match=r"doesn't fit.*class Proto, and this one is Identity"):
+        runs.load(tmp_path, model=nn.Identity)
 
 
-def test_weights_that_live_elsewhere_are_known_by_their_digest():
+class Head(toan.FewShotModel):
+    """Writes no constructor."""
+
+    def logits(self, support, labels, query, ways):
+        return -(query[:, None] - toan.class_means(support, labels, ways)).abs().mean((2, 3, 4))
+
+
+class Tuned(Head):
+    def __init__(self, *, cache="a", margin=float("nan"), widths=(1, 2), by_shots={1: 2.0}):  # noqa: B006
+        super().__init__("conv4", image_size=16)
+        self.factor = sum((64,) + widths) * by_shots[1]  # noqa: RUF005
+        self.register_buffer("scale", torch.tensor(10.03), persistent=False)
+
+    def logits(self, *episode):
+        return super().logits(*episode) * self.factor * self.scale
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [
+        (lambda: Head(image_size=16), lambda: Head),
+        (Tuned, lambda: Tuned),
+        (lambda: Tuned(widths=(3, 4), by_shots={1: 5.0}), lambda: Tuned),
+        (Tuned, lambda: Tuned(cache="b")),
+        (Tuned, lambda: Tuned().bfloat16()),
+        (lambda: create_model("protonet", image_size=24, pooled=True), lambda: None),
+    ],
+)
+def test_an_unchanged_class_opens_its_run(tmp_path, saved, given):
+    loaded = runs.load(save(tmp_path, model := saved()), model=given())
+    assert getattr(loaded, "factor", None) == getattr(model, "factor", None)
+
+
+def test_arguments_as_release_0_2_stored_them_rebuild_the_class(tmp_path):
+    config = runs.read_config(save(tmp_path, Tuned(widths=(3, 4))))
+    del config["model"]["literals"]
+    config["model"]["since_removed"] = 1
+    runs.write_json(tmp_path / runs.CONFIG, config)
+    assert runs.load(tmp_path, model=Tuned).factor == 71 * 2
+
+
+class Sums(Head):
+    def logits(self, support, labels, query, ways):
+        return super().logits(support if labels is None else 2 * support, labels, query, ways)
+
+
+class OtherScores(Head):
+    def scores(self, logits):
+        return logits.sigmoid()
+
+
+class OtherFeatures(Head):
+    """Its logits are the same, so only stored features would be wrong."""
+
+    def encode(self, images):
+        return -super().encode(images)
+
+
+@pytest.mark.parametrize(
+    ("changed", "output"),
+    [(Sums, "logits with labels"), (OtherScores, "scores"), (OtherFeatures, "features")],
+)
+def test_the_probe_sees_each_thing_that_a_classifier_uses(changed, output):
+    model = Head(image_size=16)
+    taken = stored(model, features=True)
+    record.check(Head(image_size=16), taken, FILE, weights=model.state_dict())
+    with pytest.raises(InputError, match=f"its {output} began"):
+        record.check(changed(image_size=16), taken, FILE, weights=model.state_dict())
+
+
+def test_weights_that_live_elsewhere_may_round_differently_but_not_change():
     model = small()
-    taken = stored(model, elsewhere=True)
-    record.check(small(), taken, FILE)
+    taken = stored(model, features=True, elsewhere=True) | {"weights_sha256": "of release 0.2"}
     with torch.no_grad():
-        next(model.parameters()).flatten()[0] += 1e-6
-    with pytest.raises(InputError, match="other weights than convnet64 now has"):
+        next(model.parameters()).mul_(1 + 1e-6)
         record.check(model, taken, FILE)
+        next(model.parameters()).neg_()
+    with pytest.raises(record.OtherModel):
+        record.check(model, taken, FILE)
+
+
+def test_scalars_of_format_1_load(tmp_path):
+    model = small("bitomm")
+    weights, _ = runs.read_weights(save(tmp_path, model))
+    weights["log_temperature"] = torch.tensor(3.0)
+    runs.write_tensors(tmp_path / runs.WEIGHTS, weights, {})
+    assert runs.load(tmp_path).log_temperature.tolist() == [3.0]
 
 
 def test_a_model_for_one_shape_of_episode_is_probed_with_it(tmp_path):

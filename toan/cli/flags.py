@@ -83,7 +83,7 @@ def add_own_model(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
         "--model",
         metavar="FILE.py:CLASS",
-        help="the class of a run that trained a model of your own; a run holds no code",
+        help="the class of a model of your own; a run or a classifier holds no code",
     )
 
 

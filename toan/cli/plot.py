@@ -11,7 +11,7 @@ from toan.cli import flags, predict
 from toan.data import open_dataset
 from toan.errors import InputError
 from toan.files import locked, replacing
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.prediction import photos
 from toan.prediction.loading import is_pretrained, open_model
 
@@ -41,6 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         kind.add_argument("run", metavar="RUN", help="of a model with TOMM")
         for flag in ("--support", "--query"):
             kind.add_argument(flag, metavar="IMAGE_OR_DIR", nargs="+", required=True)
+        flags.add_own_model(kind)
         flags.add_compute(kind, graphs=False)
         return kind
 
@@ -62,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_number(kind, "--queries", flags.at_least(1), f"the most of a class ({QUERIES})")
     flags.add_number(kind, "--seed", flags.at_least(0), "of the episode (0)")
     kind.set_defaults(ways=WAYS, shots=SHOTS, queries=QUERIES, seed=0)
+    flags.add_own_model(kind)
     predict.add_backbone_options(kind)
     flags.add_compute(kind, graphs=False)
 
@@ -137,6 +139,6 @@ def predictions(args: argparse.Namespace) -> Figure:
     )
 
 
-def _model(args: argparse.Namespace) -> Model:
+def _model(args: argparse.Namespace) -> FewShotModel:
     device = flags.compute(args).select_device()
-    return open_model(args.run, args.backend).to(device)
+    return open_model(predict.model_source(args, args.run), args.backend).to(device)

@@ -17,7 +17,7 @@ from toan.errors import InputError
 from toan.files import locked
 from toan.prediction import photos, report
 from toan.prediction.classifier import TOO_FEW_EXAMPLES, Classifier
-from toan.prediction.loading import DEFAULT, is_pretrained, is_run
+from toan.prediction.loading import DEFAULT, ModelSource, is_pretrained, is_run
 from toan.runtime.console import remark
 
 RUN_HELP = f"{DEFAULT}, timm:NAME for another pretrained backbone, or {flags.RUN_HELP}"
@@ -58,6 +58,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--unknown", action="store_true", help="give no label to an image that resembles no class"
     )
+    flags.add_own_model(parser)
     add_backbone_options(parser)
     flags.add_compute(parser, graphs=False)
 
@@ -138,10 +139,19 @@ def classifier(args: argparse.Namespace, name: str, support: photos.Labelled | N
         "progress": True,
     }
     if support is not None:
-        return Classifier(name, support, image_size=args.image_size, **options)
+        return Classifier(model_source(args, name), support, image_size=args.image_size, **options)
     if args.image_size is not None:
         raise InputError(f"{name} has its image size; --image-size needs a model and examples")
-    return Classifier.load(name, **options)
+    return Classifier.load(name, model=flags.own_model(args), **options)
+
+
+def model_source(args: argparse.Namespace, name: str) -> ModelSource:
+    """The model's name, or with --model, the run's model built from that class."""
+    if args.model is None:
+        return name
+    if is_pretrained(name):
+        raise InputError(f"--model is for a run or a saved classifier, and {name} is neither")
+    return runs.load(name, model=flags.own_model(args), backend=args.backend)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules import module as every_module
+from torch import Tensor
 
 from toan.data import EpisodeSampler
 from toan.errors import InputError
-from toan.models import FewShotModel, Foreign, Model
+from toan.models import FewShotModel, methods_of
+from toan.models.blocks import is_intercepted
 from toan.models.modes import evaluating
 from toan.runtime import graphs
 from toan.runtime.console import progress_bar
@@ -39,7 +39,7 @@ class Accuracy(NamedTuple):
 
 
 def episode_accuracies(
-    model: Model,
+    model: FewShotModel,
     sampler: EpisodeSampler,
     episodes: int,
     *,
@@ -56,7 +56,7 @@ def episode_accuracies(
     support, query, labels = (torch.cat(parts) for parts in zip(*drawn, strict=True))
     graphed = use_graphs and model.capturable and graphs.available(sampler.device)
     # A replay runs no Python, and so no hook.
-    graphed = graphed and all(_is_unhooked(layer) for layer in model.modules())
+    graphed = graphed and not any(map(is_intercepted, model.modules()))
 
     def whole(support: Tensor, query: Tensor) -> Tensor:
         episodes = zip(support, query, strict=True)
@@ -76,12 +76,12 @@ def episode_accuracies(
         evaluating(model, batch_statistics=statistics != "running"),
         progress_bar("evaluating", episodes, leave=False, disable=None) as bar,
     ):
-        if statistics == "batch-apart" and not has_two_steps(model):
+        if statistics == "batch-apart" and not methods_of(model).two_steps:
             raise InputError(
                 "--statistics batch-apart calls encode and compare, so it needs a model that has "
                 "both, and no hook or forward of its own that they would skip"
             )
-        two_steps = statistics == "running" and has_two_steps(model)
+        two_steps = statistics == "running" and methods_of(model).two_steps
         if two_steps and _steps_agree(model, fetch(support[0]), fetch(query[0])):
             shares = _from_features(model, encode, support, query, labels, graphed)
         else:
@@ -126,7 +126,7 @@ class _Grader:
 
 
 def _from_features(
-    model: Model,
+    model: FewShotModel,
     encode: Callable[[Tensor], Tensor],
     support: Tensor,
     query: Tensor,
@@ -167,25 +167,7 @@ def _blocks(rows: Tensor, capacity: int) -> Iterator[slice]:
     yield slice(start, None)
 
 
-def has_two_steps(model: Model) -> bool:
-    """Whether the model has `encode` and `compare`, and nothing in sight that they would skip."""
-    if isinstance(model, Foreign):
-        return model.two_steps and _is_unhooked(model.module)
-    return type(model).forward is FewShotModel.forward and _is_unhooked(model)
-
-
-def _is_unhooked(layer: nn.Module) -> bool:
-    """Whether a call of `layer` runs its class's `forward` and nothing else."""
-    return not (
-        layer._forward_hooks
-        or layer._forward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or "forward" in vars(layer)
-    )
-
-
-def _steps_agree(model: Model, support: Tensor, query: Tensor) -> bool:
+def _steps_agree(model: FewShotModel, support: Tensor, query: Tensor) -> bool:
     """Whether `compare` on stored features gives an episode the logits that a call gives it."""
     # Other batches than a call would make, to expose an encoder that looks across its batch.
     images = torch.cat([support.flatten(0, 1), query])

@@ -16,7 +16,7 @@ from toan.evaluation.accuracy import Accuracy, episode_accuracies
 from toan.evaluation.classes import choose_classes
 from toan.evaluation.protocol import RESIZE, Protocol
 from toan.evaluation.result import Result
-from toan.models import Model, as_few_shot
+from toan.models import FewShotModel, as_few_shot
 from toan.models.create import set_backend
 from toan.runtime.compute import Compute
 
@@ -97,7 +97,7 @@ def evaluate(
 
 def _ready(
     model: nn.Module | str | os.PathLike[str], image_size: int | None, compute: Compute
-) -> Model:
+) -> FewShotModel:
     """The model on the chosen device and back end: a copy, if the caller's would have to change."""
     device: torch.device = compute.select_device()
     if isinstance(model, str | os.PathLike):

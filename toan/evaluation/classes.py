@@ -49,7 +49,7 @@ def choose_classes(
     listed = split or (runs.recorded_split(origin.config).folder if origin else None)
     catalog = open_dataset(data, bool(crop), listed)
     if origin:
-        reader = origin.config["data"].get("reader", 1)
+        reader = origin.config["data"]["reader"]
         catalog = as_first_named(catalog, list(_run_classes(origin)), reader)
     own = origin is not None and _is_own(catalog, origin)
     if origin and own and crop is None and origin.config["data"]["cropped"]:
@@ -120,7 +120,7 @@ def _choose_split(
     if split is None:
         return runs.recorded_split(origin.config)
     # A drawn split must come out as it did in training.
-    return resolve_split(catalog, split, runs.split_seed(origin.config))
+    return resolve_split(catalog, split, origin.config["split"]["seed"])
 
 
 def _classes_of(catalog: Catalog, split: Split, part: str) -> tuple[str, ...]:

@@ -8,9 +8,8 @@ queries share.
 import torch
 from torch import Tensor, nn
 
-from toan.errors import InputError
 from toan.models.backbones import init_convs
-from toan.models.blocks import has_kernels
+from toan.models.blocks import has_kernels, row_by_row
 from toan.models.layout import vectors
 from toan.models.options import check_options
 from toan_kernels import TOMM
@@ -19,11 +18,9 @@ from toan_kernels.nn import at_least_float32
 
 def make_tomm(channels: int, embedding: str, key_channels: int) -> TOMM:
     check_options(embedding=embedding, key_channels=key_channels)
-    if embedding != "none":
-        return init_convs(TOMM(channels, key_channels, shared=embedding == "shared"))
-    if key_channels != 64:  # the default
-        raise InputError("key_channels is the width of d, which embedding='none' leaves out")
-    return TOMM(channels, key_channels=None)
+    if embedding == "none":  # there is no d, so its width has nothing to set
+        return TOMM(channels, key_channels=None)
+    return init_convs(TOMM(channels, key_channels, shared=embedding == "shared"))
 
 
 def tomm_size(align: nn.Module, query: Tensor) -> int:
@@ -34,6 +31,7 @@ def tomm_size(align: nn.Module, query: Tensor) -> int:
     return positions * channels
 
 
+@row_by_row
 class ClassMean(nn.Module):
     """The mean of a class's shots."""
 
@@ -44,6 +42,7 @@ class ClassMean(nn.Module):
         return class_means(vectors(support), labels, ways).unflatten(1, (h, w, c)).movedim(-1, 1)
 
 
+@row_by_row
 class ClassSum(ClassMean):
     """RelationNet's sum over shots, as the mean times the number of shots seen in training.
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from toan.errors import InputError
 from toan.models.backbones import BACKBONES, Backbones
-from toan.models.blocks import can_cut, has_batch_statistics, is_builtin_part, logits_in_blocks
+from toan.models.blocks import ROW_BY_ROW, can_cut, has_batch_statistics, logits_in_blocks
 from toan.models.encoders import CUSTOM, EncoderSource, make_encoder, saves_launches
 from toan.models.episode import (
     check_episode,
@@ -39,12 +39,14 @@ class FewShotModel(nn.Module):
 
     # A built-in model's name in `create_model` and in run folders. Subclasses don't inherit it.
     builtin_name: ClassVar[str]
+    has_encoder: ClassVar[bool] = True  # only the adapter of a plain module has none
     _arguments: dict[str, Any]
+    _asked: dict[str, Any]  # the encoder's options from `create_model`
 
     def __new__(cls, *args: Any, **keywords: Any) -> Any:
         """Notes the constructor's arguments for `config`, so that no subclass has to."""
         model = super().__new__(cls)
-        model._arguments = constructor_arguments(cls, args, keywords)
+        model._arguments, model._asked = constructor_arguments(cls, args, keywords), {}
         return model
 
     def __init__(
@@ -58,8 +60,14 @@ class FewShotModel(nn.Module):
         backbones: Backbones = BACKBONES,
     ) -> None:
         super().__init__()
+        asked = self._asked  # so a subclass's constructor need not pass these on
         self.encoder = make_encoder(
-            encoder, image_size, freeze_backbone, pretrained, pooled, backbones
+            asked.pop("backbone", encoder),
+            asked.pop("image_size", image_size),
+            asked.pop("freeze_backbone", freeze_backbone),
+            asked.pop("pretrained", pretrained),
+            pooled,
+            backbones,
         )
         self.image_size = self.encoder.image_size
         self.feature_shape = self.encoder.feature_shape
@@ -79,7 +87,8 @@ class FewShotModel(nn.Module):
         """The method itself, on features that have been checked: logits [P, C], larger for nearer.
 
         Supports are [C, K, c, h, w] with `labels=None`, or [S, c, h, w] with labels [S].
-        `class_means` takes both forms. Queries are [P, c, h, w].
+        `class_means` takes both forms. Queries are [P, c, h, w]. A user's method gets them
+        contiguous.
         """
         raise NotImplementedError(
             f"{type(self).__name__} must define logits(self, support, labels, query, ways)"
@@ -115,7 +124,7 @@ class FewShotModel(nn.Module):
 
         def one_episode(support: Tensor, query: Tensor) -> Tensor:
             support, query = self._encode_episode(support, query)
-            return self._compare(support, labels, query, ways)
+            return self.compare_unchecked(support, labels, query, ways)
 
         if support.ndim == 6:
             return torch.stack([one_episode(s, q) for s, q in zip(support, query, strict=True)])
@@ -135,8 +144,8 @@ class FewShotModel(nn.Module):
         labels, ways = check_episode(support, labels, query, ways, self.feature_shape, self.device)
         if support.ndim == 6:
             episodes = zip(support, query, strict=True)
-            return torch.stack([self._compare(s, None, q, ways) for s, q in episodes])
-        return self._compare(support, labels, query, ways)
+            return torch.stack([self.compare_unchecked(s, None, q, ways) for s, q in episodes])
+        return self.compare_unchecked(support, labels, query, ways)
 
     def loss(
         self, support: Tensor, labels: Tensor | None, query: Tensor, query_labels: Tensor
@@ -166,6 +175,28 @@ class FewShotModel(nn.Module):
         That is unknown for other people's code. A subclass may say `capturable = True`.
         """
         return CUSTOM not in (self.config["name"], self.config["backbone"])
+
+    def customises(self, method: str) -> bool:
+        """Whether the user has written this method, in a subclass or on the instance."""
+        cls = type(self)
+        ours = next((c for c in cls.__mro__ if "builtin_name" in c.__dict__), FewShotModel)
+        inherited = getattr(cls, method, None) is getattr(ours, method, None)
+        return method in self.__dict__ or not inherited
+
+    def compare_unchecked(
+        self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int
+    ) -> Tensor:
+        """`compare` for one episode whose features and labels are known to be right."""
+        if self.customises("logits"):  # which may call `view`. Our own are faster channels-last
+            support, query = support.contiguous(), query.contiguous()
+        if self.training or torch.compiler.is_compiling():
+            logits = self.logits(support, labels, query, ways)
+        else:
+            size = self.pair_size(query)
+            logits = logits_in_blocks(
+                self.logits, support, labels, query, ways, size, self._can_cut
+            )
+        return at_least_float32(check_logits(logits, query.shape[0], ways))
 
     def require_side(self, smallest: int) -> None:
         """For a constructor: refuses feature maps that are smaller than the method needs."""
@@ -197,27 +228,9 @@ class FewShotModel(nn.Module):
             features, query = self.encoder(images), self.encoder(query)
         return features.unflatten(0, support.shape[:-3]), query
 
-    def _compare(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        if self.training or torch.compiler.is_compiling():
-            logits = self.logits(support, labels, query, ways)
-        else:
-            size = self.pair_size(query)
-            logits = logits_in_blocks(
-                self.logits, support, labels, query, ways, size, self._can_cut
-            )
-        return at_least_float32(check_logits(logits, query.shape[0], ways))
-
     def _can_cut(self) -> bool:
         """Whether each (query, class) pair is known to be scored apart from the others."""
         parts = [part for part in self.children() if part is not self.encoder]
         if self.config["name"] == CUSTOM:
             return "pair_size" in vars(type(self)) and all(map(can_cut, parts))
-        return all(is_builtin_part(part) and can_cut(part) for part in parts)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        """A scalar parameter has the shape [1], as FSDP needs. Older weights have it as []."""
-        for name, parameter in self.named_parameters(recurse=False):
-            stored = state.get(prefix + name)
-            if isinstance(stored, Tensor) and stored.shape == () and parameter.shape == (1,):
-                state[prefix + name] = stored[None]
-        super()._load_from_state_dict(state, prefix, *args)
+        return all(type(part) in ROW_BY_ROW and can_cut(part) for part in parts)

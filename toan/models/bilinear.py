@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from toan.errors import InputError
 from toan.models.backbones import init_convs
-from toan.models.blocks import has_kernels
+from toan.models.blocks import has_kernels, row_by_row
 from toan.models.comparator import Comparator
 from toan.models.layout import on_maps
 from toan.models.options import check_options
@@ -41,6 +41,7 @@ def relation_size(relate: GPBP, score: nn.Module, bilinear_dim: int, query: Tens
     return bilinear_dim * query.shape[-2:].numel()
 
 
+@row_by_row
 class LearnedGroupGPBP(GPBP):
     """TOAN-GP*: GPBP whose Group (Eq. 7) is a learned grouped 1x1 conv, not a plain split."""
 

@@ -2,20 +2,32 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from toan_kernels import GPBP, TOMM
 from toan_kernels.backends import Backend, choose
+from toan_kernels.private import has_hooks
 
 # Elements in the largest tensor of one block of pairs: 128 MiB of float32 on the CPU. The papers'
 # TOAN episodes fit in one block. A GPU needs larger blocks to stay busy.
 CPU_BLOCK = 2**25
 GPU_BLOCK = 2**27
 
-# PyTorch's layers among the built-in models' parts. Each treats the rows of a batch apart.
-_ROW_BY_ROW = (nn.Linear, nn.BatchNorm1d, nn.Dropout, nn.Sequential)
+# The types of the built-in models' parts. A part of any other type, put in a built-in model, may
+# look across queries or classes.
+ROW_BY_ROW: set[type] = {TOMM, GPBP, nn.Linear, nn.BatchNorm1d, nn.Dropout, nn.Sequential}
+
+Part = TypeVar("Part", bound=type)
+
+
+def row_by_row(part: Part) -> Part:
+    """Declares that this class, in eval mode, treats each query and each class on its own."""
+    ROW_BY_ROW.add(part)
+    return part
 
 
 def logits_in_blocks(
@@ -43,11 +55,6 @@ def has_kernels(backend: Backend, maps: Tensor) -> bool:
     return choose(backend, maps.device, maps.dtype) in ("cpu", "triton")
 
 
-def is_builtin_part(part: nn.Module) -> bool:
-    """A part of any other type, put in a built-in model, may look across queries or classes."""
-    return type(part).__module__.startswith(("toan.", "toan_kernels.")) or type(part) in _ROW_BY_ROW
-
-
 def has_batch_statistics(module: nn.Module) -> bool:
     """Whether one input's result may depend on the others: in training, any layer's may."""
     return any(
@@ -56,12 +63,14 @@ def has_batch_statistics(module: nn.Module) -> bool:
     )
 
 
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a call of the module runs a hook or a replaced `forward`, which nothing may skip."""
+    return has_hooks(module) or "forward" in module.__dict__
+
+
 def can_cut(module: nn.Module) -> bool:
     """Whether calls on the parts of a batch do what one call does. A hook would see the parts."""
-    return not has_batch_statistics(module) and not any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
-        for m in module.modules()
-    )
+    return not has_batch_statistics(module) and not any(map(is_intercepted, module.modules()))
 
 
 def class_blocks(

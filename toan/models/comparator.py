@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan.models.backbones import init_convs
+from toan.models.blocks import row_by_row
 from toan.models.layout import on_maps
 from toan_kernels.nn import ConvBlock, is_plain
 
@@ -20,6 +21,7 @@ def regression_loss(logits: Tensor, query_labels: Tensor) -> Tensor:
     return F.mse_loss(logits.sigmoid(), one_hot)
 
 
+@row_by_row
 class Regressor(nn.Module):
     """Two linear layers."""
 
@@ -39,6 +41,7 @@ class Regressor(nn.Module):
         return self.output(F.relu(self.hidden(rows))).squeeze(-1)
 
 
+@row_by_row
 class Comparator(Regressor):
     """Eq. 12: two conv blocks on relations [P, C, M, side, side], then two linear layers.
 

@@ -20,8 +20,8 @@ from toan.models.baselines.protonet import CosineProtoNet, ProtoNet, ProtoNetTOM
 from toan.models.baselines.relationnet import RelationNet, RelationNetGPBP, RelationNetTOMM
 from toan.models.baselines.sosn import SoSN
 from toan.models.bitomm import BiTOMM
-from toan.models.encoders import CUSTOM, EncoderChoice
-from toan.models.options import ENCODER_OPTIONS, constructor_keywords, own_keywords
+from toan.models.encoders import CUSTOM
+from toan.models.options import ENCODER_OPTIONS, constructor_keywords, own_keywords, with_literals
 from toan.models.toan import TOAN
 from toan.runtime.compute import BACKEND
 
@@ -52,6 +52,10 @@ MODELS: dict[str, type[FewShotModel]] = {
 _STORED_ONLY: dict[str, type[FewShotModel]] = {
     cls.builtin_name: cls for cls in (BiFRNFormat1, SoSNFormat1)
 }
+_NEEDS_BACKBONE = (
+    "its backbone is a module of your own: pass one like it as backbone= to toan.load, or the "
+    "whole model as model="
+)
 
 
 def create_model(
@@ -70,16 +74,19 @@ def create_model(
     """
     cls = find_model(name)
     BACKEND.check("backend", backend)
+    options = with_literals(options)
     given = {key: value for key, value in options.items() if value is not None}
     if cls not in MODELS.values():  # to a user's class, None may be a value like any other
         given |= {key: options[key] for key in own_keywords(cls) if key in options}
+    elif given.get("backbone") == CUSTOM:
+        raise InputError(_NEEDS_BACKBONE)
     known = ["backbone", *ENCODER_OPTIONS, *own_keywords(cls)]
     if unknown := [key for key in given if key not in known]:
         label = name if isinstance(name, str) else cls.__name__
         raise InputError(f"{label} has no option {unknown[0]!r}; it has {', '.join(known)}")
 
-    model = _construct(cls, given, pretrained)
-    _check_encoder(model, given)
+    model = _construct(cls, given if pretrained else {**given, "pretrained": False})
+    _check_backbone(model, given)
     set_backend(model, backend)
     if model.config["backbone"] == CUSTOM:  # the other layers follow the user's module
         model.to(model.device, model.dtype)
@@ -104,47 +111,52 @@ def set_backend(model: nn.Module, backend: str) -> None:
             layer.backend = backend  # type: ignore[assignment]
 
 
-def _construct(cls: type[FewShotModel], given: dict[str, Any], pretrained: bool) -> FewShotModel:
-    """The encoder's options also travel inside `encoder`, since a user's class may pass only that
-    argument on to `FewShotModel`."""
-    keywords = constructor_keywords(cls)
-    offered = dict(given) if pretrained else {**given, "pretrained": False}
-    if offered.get("backbone") == CUSTOM:  # a configuration's name for a module
-        del offered["backbone"]  # so the class has to make it itself
-    arguments = {key: value for key, value in offered.items() if key in keywords}
-    backbone = offered.get("backbone", keywords.get("encoder"))
-    if "encoder" not in keywords or "backbone" in keywords or backbone is None:
-        return _call(cls, arguments)
+def _construct(cls: type[FewShotModel], given: dict[str, Any]) -> FewShotModel:
+    """`cls(**given)`, except that the encoder's options reach `FewShotModel` directly.
 
-    size, frozen = given.get("image_size"), given.get("freeze_backbone", False)
-    choice = EncoderChoice(backbone, size, frozen, pretrained)
-    try:
-        return _call(cls, {"encoder": choice, **arguments})
-    except TypeError as error:
-        if "multiple values for" not in str(error):
-            raise
-    # The class names its encoder itself, as in `super().__init__("conv4", **options)`.
-    return _call(cls, arguments)
+    So it doesn't matter which of them a constructor passes on, or sets itself. One that names an
+    option as a parameter gets it too.
+    """
+    arguments, keywords = dict(given), constructor_keywords(cls)
+    if arguments.get("backbone") == CUSTOM:  # a configuration's name for a module
+        del arguments["backbone"]  # so the class has to make it itself
+    asked = {key: arguments[key] for key in (*ENCODER_OPTIONS, "pretrained") if key in arguments}
+    for key in asked:
+        if not (key in keywords and _subclass_names(cls, key)):
+            del arguments[key]
+    if "backbone" in arguments and "backbone" not in keywords:
+        backbone = arguments.pop("backbone")
+        if "encoder" in inspect.signature(cls.__init__).parameters:
+            arguments["encoder"] = backbone
+        elif "encoder" in keywords:  # behind **options, where the class may pass one of its own
+            asked["backbone"] = backbone
 
-
-def _call(cls: type[FewShotModel], arguments: dict[str, Any]) -> FewShotModel:
     try:
         inspect.signature(cls.__init__).bind(None, **arguments)
     except TypeError as error:
         raise InputError(f"{cls.__name__} can't be built from these options: {error}") from None
-    return cls(**arguments)
+    model = cls.__new__(cls, **arguments)
+    model._asked = asked
+    cls.__init__(model, **arguments)
+    return model
 
 
-def _check_encoder(model: FewShotModel, given: dict[str, Any]) -> None:
+def _subclass_names(cls: type[FewShotModel], parameter: str) -> bool:
+    """Whether a constructor other than `FewShotModel`'s has this parameter."""
+    subclasses = cls.__mro__[: cls.__mro__.index(FewShotModel)]
+    constructors = [vars(owner)["__init__"] for owner in subclasses if "__init__" in vars(owner)]
+    return any(parameter in inspect.signature(init).parameters for init in constructors)
+
+
+def _check_backbone(model: FewShotModel, given: dict[str, Any]) -> None:
     """A user's class may make its encoder itself, and so ignore what was asked for."""
-    for key in ("backbone", *ENCODER_OPTIONS):
-        built = model.config[key]
-        asked = CUSTOM if isinstance(given.get(key), nn.Module) else given.get(key, built)
-        if asked == built:
-            continue
-        if asked == CUSTOM:
-            raise InputError("its backbone is a module of your own: pass one like it as backbone=")
-        raise InputError(
-            f"{type(model).__name__} has {key}={built!r}, not {asked!r}. To choose, give its "
-            "constructor an `encoder` argument, and pass that on to FewShotModel"
-        )
+    built = model.config["backbone"]
+    asked = CUSTOM if isinstance(given.get("backbone"), nn.Module) else given.get("backbone", built)
+    if asked == built:
+        return
+    if asked == CUSTOM:
+        raise InputError(_NEEDS_BACKBONE)
+    raise InputError(
+        f"{type(model).__name__} has backbone={built!r}, not {asked!r}. To choose, give its "
+        "constructor an `encoder` argument, and pass that on to FewShotModel"
+    )

@@ -1,7 +1,6 @@
 """Images -> feature maps, the paper's f (Eq. 5): a backbone and its normalisation."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,16 +22,7 @@ CPU_PIXELS = 2**18
 GPU_PIXELS = 2**21
 
 
-class EncoderChoice(NamedTuple):
-    """A backbone with its options, which `create_model` gives a constructor as one argument."""
-
-    backbone: str | nn.Module
-    image_size: int | None
-    frozen: bool
-    pretrained: bool
-
-
-EncoderSource = str | nn.Module | EncoderChoice
+EncoderSource = str | nn.Module
 
 
 class Encoder(nn.Module):
@@ -106,10 +96,6 @@ def make_encoder(
     backbones: Backbones,
 ) -> Encoder:
     """The arguments are those of `FewShotModel`."""
-    if isinstance(backbone, EncoderChoice):
-        backbone, chosen_size, chosen_frozen, chosen_pretrained = backbone
-        image_size = image_size if chosen_size is None else chosen_size
-        frozen, pretrained = frozen or chosen_frozen, pretrained and chosen_pretrained
     frozen = ENCODER_OPTIONS["freeze_backbone"].check("freeze_backbone", frozen)
     if image_size is not None:
         image_size = ENCODER_OPTIONS["image_size"].check("image_size", image_size)

@@ -1,6 +1,7 @@
 """An episode's tensors, checked."""
 
 from numbers import Integral
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,7 +84,11 @@ def check_episode(
     if len(present) < ways:
         missing = next(t for t, label in enumerate([*present, None]) if t != label)
         raise InputError(f"labels must name every class from 0 to {ways - 1}, but lack {missing}")
-    return labels, ways
+    # This tells the ops not to read the labels again. It is set on a view, and not on the caller's
+    # own tensor, whose values may change before the next call.
+    checked: Any = labels[:]
+    checked.checked_ways = ways
+    return checked, ways
 
 
 def has_values(x: Tensor) -> bool:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from toan.errors import InputError
 from toan.files import replacing, user_path
-from toan.models import Model, set_backend
+from toan.models import FewShotModel, set_backend
 
 
 class _Episode(nn.Module):
     """The exported signature: no labels, and scores beside the logits."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: FewShotModel) -> None:
         super().__init__()
         self.model = model
 
@@ -32,7 +32,7 @@ def check_path(path: Path) -> None:
         raise InputError(f"cannot write {path}: it must be a file in a folder that exists")
 
 
-def export_onnx(model: Model, path: str | os.PathLike[str], ways: int, shots: int) -> None:
+def export_onnx(model: FewShotModel, path: str | os.PathLike[str], ways: int, shots: int) -> None:
     """Write `model`, in eval mode and float32, to one ONNX file. The model itself is untouched.
 
     Inputs: `support` [ways, shots, 3, H, W] and `query` [queries, 3, H, W], in [0, 1], for any

@@ -1,13 +1,16 @@
 """A model's options are its constructor's keywords. Here they are checked, listed and recorded."""
 
+import ast
 import inspect
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from toan.errors import InputError
 from toan.runtime.options import Option
 
 ENCODER_OPTIONS = {
@@ -34,8 +37,12 @@ OPTIONS = {
     "dropout": Option(0.0, "the share that training drops", below=1),
 }
 
+# JSON turns a tuple into a list, and a dict's keys into text. Under this key, `config` has each
+# argument that it changed once more, as Python source.
+LITERALS = "literals"
+
 # `config` takes these from the encoder that was built, or uses their names itself.
-_NOT_RECORDED = {"encoder", "backbone", "pretrained", "name", "class", *ENCODER_OPTIONS}
+_NOT_RECORDED = {"encoder", "backbone", "pretrained", "name", "class", LITERALS, *ENCODER_OPTIONS}
 
 
 def check_options(**values: Any) -> None:
@@ -64,8 +71,8 @@ def _parameters(cls: type) -> Iterator[inspect.Parameter]:
 
 
 def own_keywords(cls: type) -> dict[str, Any]:
-    """The keywords and defaults that belong to the method, and not to its encoder."""
-    others = {*_NOT_RECORDED, "pooled", "backbones"}
+    """The keywords and defaults that a class's `config` may record, beside the encoder's."""
+    others = {*_NOT_RECORDED, "backbones"}
     keywords = reversed(constructor_keywords(cls).items())
     return {name: default for name, default in keywords if name not in others}
 
@@ -77,7 +84,7 @@ def model_options(cls: type) -> dict[str, Option]:
         if name in OPTIONS and hasattr(cls, "builtin_name")
         else Option(default, "")
         for name, default in own_keywords(cls).items()
-        if isinstance(default, int | float | str)
+        if isinstance(default, int | float | str) and name != "pooled"
     }
 
 
@@ -96,14 +103,39 @@ def constructor_arguments(
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     arguments = {**defaults, **dict(zip(positional, args, strict=False)), **keywords}
 
-    recorded = {}
+    recorded, literals = {}, {}
     for name, value in arguments.items():
-        if name not in _NOT_RECORDED:
-            try:
-                recorded[name] = json.loads(json.dumps(value, default=_number))
-            except (TypeError, ValueError):  # a module or a function, say
-                continue
-    return recorded
+        if name in _NOT_RECORDED:
+            continue
+        with suppress(TypeError, ValueError, SyntaxError):  # a module or a function, say
+            recorded[name] = json.loads(_as_json(value))
+            if recorded[name] != value and ast.literal_eval(repr(value)) == value:
+                literals[name] = repr(value)
+    return {**recorded, LITERALS: literals} if literals else recorded
+
+
+def with_literals(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The recorded arguments as the constructor got them. One that was since changed stays so."""
+    arguments = dict(config)
+    try:
+        for name, source in arguments.pop(LITERALS, {}).items():
+            if name in arguments and same_as_json(value := ast.literal_eval(source), config[name]):
+                arguments[name] = value
+    except (AttributeError, TypeError, ValueError, SyntaxError) as error:
+        raise InputError(f"{LITERALS} must map arguments to Python literals: {error}") from None
+    return arguments
+
+
+def same_as_json(a: Any, b: Any) -> bool:
+    """Whether a configuration would hold the same for both. So NaN equals NaN, and (1,) is [1]."""
+    try:
+        return bool(_as_json(a) == _as_json(b) or a == b)
+    except (TypeError, ValueError):
+        return False
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, default=_number)
 
 
 def _number(value: object) -> Any:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan.models.blocks import can_cut
+from toan.models.blocks import can_cut, row_by_row
 from toan_kernels import tomm
 from toan_kernels.backends import Backend
 
@@ -40,6 +40,7 @@ class SelfAttention(nn.Module):
         return self.out_proj(heads.transpose(1, 2).flatten(2))
 
 
+@row_by_row
 class PreNormLayer(nn.Module):
     """A Transformer's encoder layer, with a layer norm at the start of each branch."""
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from toan.data import Source, Sources, each_image
 from toan.errors import InputError
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.pictures.canvas import SHOWN_PIXELS, image_grid, show
 from toan.prediction import photos
 from toan.prediction.loading import ModelSource, open_model
@@ -111,7 +111,7 @@ def _read(images: Sequence[Source], size: int) -> Tensor:
 
 @torch.no_grad()
 def _embed(
-    model: Model, queries: Sequence[Source], support: Sequence[Source]
+    model: FewShotModel, queries: Sequence[Source], support: Sequence[Source]
 ) -> tuple[Tensor, Tensor]:
     """The attention's query and key (Eq. 5), as float32 on the CPU."""
     align = getattr(model, "align", None)
@@ -127,6 +127,6 @@ def _embed(
     return query.float().cpu(), key.float().cpu()
 
 
-def _margin(model: Model) -> int:
+def _margin(model: FewShotModel) -> int:
     """Pixels at each edge that lie outside the feature map's cells: unpadded convs lose them."""
     return model.image_size % model.feature_shape[-1] // 2

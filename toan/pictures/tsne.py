@@ -11,6 +11,7 @@ from torch import Tensor
 
 from toan.data import labelled_images
 from toan.errors import InputError
+from toan.models import methods_of
 from toan.pictures.canvas import LITERAL, new_figure, shorten
 from toan.prediction import photos
 from toan.prediction.classifier import Classifier
@@ -70,7 +71,7 @@ def _relations(classifier: Classifier, queries: Encoded) -> Tensor:
     A model that compares by a metric has no relations, so its logits stand for them.
     """
     examples = classifier._examples
-    method = getattr(classifier._model, "relations", None)
+    method = methods_of(classifier._model).relations
     rows = []
     for query in queries.features.split(1):  # one at a time: a relation is as large as its maps
         episode = examples.encoded.features, examples.labels, query, len(examples.classes)

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from toan.data import LabelledImage, Sources, labelled_images
 from toan.data.folders import OnError
 from toan.errors import InputError
 from toan.files import user_path
-from toan.models import Model
+from toan.models import FewShotModel, module_of
 from toan.prediction import encoding, loading, photos, stored
 from toan.prediction.check import Check, check_examples
 from toan.prediction.encoded import Encoded
@@ -86,7 +86,7 @@ class Classifier:
     ) -> None:
         images = labelled_images(support, labels, "the support set")
         opened = loading.open_model(model, backend, image_size)
-        self._model: Model = loading.skipping_nothing(opened).to(device)
+        self._model: FewShotModel = loading.skipping_nothing(opened).to(device)
         self._pretrained = loading.is_pretrained(model)
         self._backend = backend
         self._file: Path | None = None  # that it was loaded from
@@ -162,8 +162,8 @@ class Classifier:
         self._settle()
         content = stored.Stored(
             config=model.config,
-            weights=None if self._pretrained else packed_state(record.bare(model)),
-            record=record.take(model, elsewhere=self._pretrained),
+            weights=None if self._pretrained else packed_state(module_of(model)),
+            record=record.take(model, features=True, elsewhere=self._pretrained),
             examples=self._examples,
             half=self._reader.half,
             spread=self._scorer.spread,
@@ -175,13 +175,13 @@ class Classifier:
         cls,
         path: str | os.PathLike[str],
         *,
-        model: nn.Module | None = None,
+        model: loading.OwnModel = None,
         device: Device = None,
         half: bool = True,
         backend: Backend = "auto",
         progress: bool = False,
     ) -> Classifier:
-        """Open what `save` wrote. If its model had your own code, pass one like it as `model`."""
+        """Open what `save` wrote. For a model with your own code, pass its class or one like it."""
         self, file = cls.__new__(cls), user_path(path)
         content = stored.read(file)
         self._model = loading.stored_model(content, file, model, backend).to(device)

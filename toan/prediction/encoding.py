@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toan.errors import InputError
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.models.timm_backbone import feature_maps
 from toan.prediction.encoded import Encoded, directions
 from toan.prediction.near_copies import layouts_of
 from toan.prediction.votes import tokens_of
+from toan.runtime.compute import without_autocast
 
 SMALLEST_MAP = 4  # the side of the smallest feature map whose positions can vote
 
@@ -27,7 +28,9 @@ ALTERED_COPIES = 16  # over which `spread` is a mean
 
 
 @torch.no_grad()
-def encode(model: Model, pixels: Tensor, *, tokens: bool = False, half: bool = False) -> Encoded:
+def encode(
+    model: FewShotModel, pixels: Tensor, *, tokens: bool = False, half: bool = False
+) -> Encoded:
     """Images [N, 3, H, W] in [0, 1]. `tokens` and `half` are for a pretrained backbone alone."""
     layouts = layouts_of(pixels).to(model.device)
     pixels, kind = pixels.to(model.device), model.device.type
@@ -47,7 +50,7 @@ def has_native_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and any(has.get(x) for x in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
-def half_is_harmless(model: Model, pixels: Tensor) -> bool:
+def half_is_harmless(model: FewShotModel, pixels: Tensor) -> bool:
     """Whether bfloat16's rounding is small beside the differences between these images.
 
     Some backbones lose much to it, and so does any on photos that barely differ.
@@ -59,7 +62,7 @@ def half_is_harmless(model: Model, pixels: Tensor) -> bool:
     return bool(rounding < MOST_ROUNDING * torch.pdist(exact).median())
 
 
-def spread(model: Model, images: Sequence[Tensor], half: bool) -> float:
+def spread(model: FewShotModel, images: Sequence[Tensor], half: bool) -> float:
     """The mean cosine distance from these images [3, H, W] to altered copies of them.
 
     It shows how much the model's features vary within a class, where no second example does.
@@ -76,7 +79,7 @@ def altered(images: Tensor) -> Tensor:
     return warped(images, zoom=0.65, shift=0.15, degrees=12, light=0.3, mirror=True)
 
 
-@torch.autocast("cpu", enabled=False)
+@without_autocast()
 def warped(
     images: Tensor, *, zoom: float, shift: float, degrees: float, light: float, mirror: bool
 ) -> Tensor:

@@ -9,9 +9,8 @@ from torch import nn
 
 from toan import runs
 from toan.errors import InputError
-from toan.evaluation.accuracy import has_two_steps
-from toan.models import Foreign, Model, as_few_shot, create_model
-from toan.models.encoders import CUSTOM
+from toan.models import FewShotModel, as_few_shot, create_model, methods_of
+from toan.models.adapter import on_whole_images
 from toan.prediction import encoding
 from toan.prediction.encoded import directions
 from toan.prediction.stored import Stored
@@ -19,12 +18,13 @@ from toan.runs import record
 from toan.runs.weights import fit
 
 ModelSource = nn.Module | str | os.PathLike[str]
+OwnModel = nn.Module | type[nn.Module] | None
 
 DEFAULT = "dinov2"
 # What a short name stands for must never change; a better default gets a new name.
 SHORT_NAMES = {DEFAULT: ("timm:vit_small_patch14_reg4_dinov2.lvd142m", 224)}
 
-# Format 1 has no digest of its backbone, so a few of its thumbnails are encoded again. A backbone
+# In a file with no probe of its backbone, a few of its thumbnails are encoded again. A backbone
 # that gives none of them this cosine to the stored features is another one.
 CHECKED_THUMBNAILS = 4
 LEAST_COSINE = 0.5
@@ -41,11 +41,13 @@ def is_run(folder: Path) -> bool:
     return any(os.path.exists(folder / name) for name in (runs.CONFIG, runs.WEIGHTS))
 
 
-def is_default(model: Model) -> bool:
+def is_default(model: FewShotModel) -> bool:
     return (model.config.get("backbone"), model.image_size) == SHORT_NAMES[DEFAULT]
 
 
-def open_model(model: ModelSource, backend: str = "auto", image_size: int | None = None) -> Model:
+def open_model(
+    model: ModelSource, backend: str = "auto", image_size: int | None = None
+) -> FewShotModel:
     """A run's model, `cosine` on a pretrained backbone, or a copy of a model; in eval mode."""
     if isinstance(model, nn.Module):
         return as_few_shot(copy.deepcopy(runs.unwrap(model)), image_size).eval()
@@ -61,62 +63,59 @@ def open_model(model: ModelSource, backend: str = "auto", image_size: int | None
     return as_few_shot(runs.load(model, backend=backend), image_size)
 
 
-def skipping_nothing(model: Model) -> Model:
+def skipping_nothing(model: FewShotModel) -> FewShotModel:
     """`encode` and `compare` would skip a hook on the model, or a `forward` of its own.
 
     Such a model is called whole instead, and an example's features are its pixels.
     """
-    if has_two_steps(model):
-        return model
-    whole = model if isinstance(model, Foreign) else Foreign(model, model.image_size)
-    whole.two_steps, whole.feature_shape = False, (3, model.image_size, model.image_size)
-    return whole
+    return model if methods_of(model).two_steps else on_whole_images(model)
 
 
-def stored_model(stored: Stored, path: Path, own: nn.Module | None, backend: str) -> Model:
+def stored_model(stored: Stored, path: Path, own: OwnModel, backend: str) -> FewShotModel:
     """The model that encoded a saved classifier's examples. `own` is its code, where not ours."""
     config, weights = stored.config, stored.weights
-    record.check_size(config, None, path)
-    if own is None:
-        model = _build(stored, path, backend)
-    elif weights is None:
-        raise InputError(f"{path} uses {config.get('backbone')}; load it without a model")
+    record.check_size(config, weights if own is None else None, path)
+    if weights is None:
+        return _stored_backbone(stored, path, own, backend)
+    if own is None or isinstance(own, type):
+        module = runs.build(config, path, own, backend)
     else:
-        model = open_model(own, image_size=config.get("image_size"))
-        if stored.record is not None:  # format 1 always holds what `encode` gave
-            model = skipping_nothing(model)
-        record.check(model, {"model": config}, path)  # names another class before its weights
-    if weights is not None:
-        module = record.bare(model)
-        module.load_state_dict(fit(module, weights, path))
+        module = copy.deepcopy(runs.unwrap(own))
+    size = getattr(module, "image_size", config.get("image_size"))
+    model = as_few_shot(module, size).eval()
+    if stored.examples.encoded.features.shape[1:] == (3, model.image_size, model.image_size):
+        model = skipping_nothing(model)
+    record.check(model, stored.record, path, weights=weights)
+    module.load_state_dict(fit(module, weights, path))
     _check_shapes(stored, model, path)
-    record.check(model, stored.record, path)
-    if stored.record is None and weights is None:
-        _check_thumbnails(stored, model, path)
     return model
 
 
-def _build(stored: Stored, path: Path, backend: str) -> Model:
-    config, weights = stored.config, stored.weights
-    if CUSTOM in (config.get("name"), config.get("backbone")):
-        raise InputError(
-            f"{path} holds the weights of your own module, but not its code: "
-            "pass a model like it, as in toan.Classifier.load(path, model=my_model)"
-        )
-    if weights is None and not (
-        config.get("name") == "cosine" and is_pretrained(config.get("backbone"))
-    ):
+def _stored_backbone(stored: Stored, path: Path, own: OwnModel, backend: str) -> FewShotModel:
+    """`cosine` on a pretrained backbone, whose weights timm keeps."""
+    backbone = stored.config.get("backbone")
+    if stored.config.get("name") != "cosine" or not is_pretrained(backbone):
         raise InputError(
             f"can't build the model of {path}: it has no weights, and no timm backbone"
         )
-    record.check_size(config, weights, path)
+    if own is not None:
+        raise InputError(f"{path} uses {backbone}; load it without a model")
+    model = runs.build(stored.config, path, None, backend, pretrained=True).eval()
+    _check_shapes(stored, model, path)
     try:
-        return create_model(**config, backend=backend, pretrained=weights is None).eval()
-    except (InputError, TypeError) as error:
-        raise InputError(f"can't build the model of {path}: {error}") from None
+        record.check(model, stored.record, path)
+        is_same = "probe" in stored.record or _thumbnails_match(stored, model)
+    except record.OtherModel:
+        is_same = False
+    if not is_same:
+        raise InputError(
+            f"{path} was made with other weights than {backbone} now has, so its features don't "
+            "match them. Put back that version, or make it again from its photos"
+        )
+    return model
 
 
-def _check_shapes(stored: Stored, model: Model, path: Path) -> None:
+def _check_shapes(stored: Stored, model: FewShotModel, path: Path) -> None:
     features, tokens, _ = stored.examples.encoded
     if features.shape[1:] != model.feature_shape:
         raise InputError(
@@ -131,7 +130,7 @@ def _check_shapes(stored: Stored, model: Model, path: Path) -> None:
         raise InputError(f"{path} has tokens {list(tokens.shape[1:])} that its model doesn't make")
 
 
-def _check_thumbnails(stored: Stored, model: Model, path: Path) -> None:
+def _thumbnails_match(stored: Stored, model: FewShotModel) -> bool:
     examples = stored.examples
     step = max(1, len(examples.photos) // CHECKED_THUMBNAILS)
     pixels, numbers = [], []
@@ -140,11 +139,7 @@ def _check_thumbnails(stored: Stored, model: Model, path: Path) -> None:
             pixels.append(image)
             numbers.append(number)
     if not pixels:
-        return
+        return True
     now = directions(encoding.encode(model, torch.stack(pixels)).features)
     then = directions(examples.encoded.features[numbers])
-    if (now * then).sum(1).max() < LEAST_COSINE:
-        raise InputError(
-            f"{path} was made with other weights than {stored.config['backbone']} now has, so its "
-            "features don't match them. Put back that version, or make it again from its photos"
-        )
+    return bool((now * then).sum(1).max() >= LEAST_COSINE)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toan.prediction.encoded import Encoded, directions
+from toan.runtime.compute import without_autocast
 
 # In cosine distance. Under DINOv2, a photo moves by 0.01 to 0.1 when the camera shifts a little,
 # and two photos of one species of bird or model of car are at least 0.16 apart.
@@ -34,7 +35,7 @@ def layouts_of(images: Tensor) -> Tensor:
     return torch.cat([grey.diff(dim=1).flatten(1), grey.diff(dim=2).flatten(1)], 1) > 0
 
 
-@torch.autocast("cpu", enabled=False)
+@without_autocast()
 def group_near_copies(examples: Encoded, labels: Tensor) -> Tensor:
     """For each example, the number of the first example of its group: [S].
 

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toan.runtime.compute import without_autocast
+
 # Chosen on CUB's and Cars' training and validation classes, with DINOv2 and ResNet-18.
 CENTRING = 0.7  # the share of the mean class that is subtracted; all of it would hide unknowns
 FEW_CLASSES = 10  # with this many classes that share is halved: their mean is too much like each
@@ -25,7 +27,7 @@ class Prototypes:
     that length gives every K the same expected cosine.
     """
 
-    @torch.autocast("cpu", enabled=False)
+    @without_autocast()
     def __init__(self, support: Tensor, labels: Tensor, ways: int) -> None:
         support, labels = _directions(support), labels.cpu()
         shots = labels.bincount(minlength=ways)
@@ -47,7 +49,7 @@ class Prototypes:
         r = ((sums.square().sum() - len(support)) / pairs).clamp(LEAST_AGREEMENT, 1)
         self._weights = SCALE * self._whiten(means) * (r + (1 - r) / shots).sqrt()[:, None]
 
-    @torch.autocast("cpu", enabled=False)
+    @without_autocast()
     def __call__(self, query: Tensor) -> Tensor:
         """Features [P, c, 1, 1] -> logits [P, C], on the CPU."""
         return self._whiten(_directions(query)) @ self._weights.T

@@ -12,7 +12,7 @@ from torch import Tensor
 from toan.data import LabelledImage
 from toan.data.folders import OnError
 from toan.files import user_path
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.prediction import encoding, photos
 from toan.prediction.encoded import Encoded
 from toan.prediction.examples import ExamplePhoto, Examples, as_bytes, relative_name, thumbnail
@@ -25,7 +25,7 @@ GPU_BATCH = 64
 
 @dataclass(frozen=True)
 class Reader:
-    model: Model
+    model: FewShotModel
     half: bool  # whether a pretrained backbone may run in bfloat16
     progress: bool  # whether to draw progress bars
 

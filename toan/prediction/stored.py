@@ -1,15 +1,13 @@
 """The saved classifier: one safetensors file. Nothing is unpickled.
 
-Every release opens the files of all earlier ones. So keys and tensors may be added, and readers
-ignore those that they don't know, but a change of meaning needs a new FORMAT and code here that
-still reads the old one. Only examples are stored: all that is fitted to them is fitted on loading.
-docs/prediction.md lists the contents.
+Only examples are stored: all that is fitted to them is fitted on loading. `toan.runs.formats`
+upgrades older files, and docs/prediction.md lists the contents.
 """
 
 import json
 import math
 from itertools import pairwise
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,19 +17,19 @@ from torch import Tensor
 from toan import runs
 from toan.data.entries import DIGEST_BYTES
 from toan.errors import InputError
-from toan.models import from_format_1
+from toan.models.options import LITERALS
 from toan.prediction.encoded import Encoded
-from toan.prediction.examples import ExamplePhoto, Examples, relative_name
+from toan.prediction.examples import ExamplePhoto, Examples
 from toan.prediction.near_copies import LAYOUT_BITS, LAYOUT_SIDE, layouts_of
+from toan.runs import formats
 
-FORMAT = 2
 WEIGHTS = "model."  # the start of their names
 
 
 class Stored(NamedTuple):
     config: dict[str, Any]  # `create_model`'s arguments
     weights: dict[str, Tensor] | None  # None for a pretrained backbone alone, which timm keeps
-    record: dict[str, Any] | None  # of `toan.record.take`. Format 1 has none
+    record: dict[str, Any]  # from `toan.runs.record.take`
     examples: Examples
     half: bool  # whether photos may be encoded in half precision
     spread: float | None  # of `encoding.spread`, if the examples were too few to do without it
@@ -55,11 +53,12 @@ def write(path: Path, stored: Stored, thumbnails: bool) -> None:
         jpegs = [photo.thumbnail or b"" for photo in photos]
         tensors["thumbnails"] = torch.tensor(np.frombuffer(b"".join(jpegs), np.uint8))
         tensors["thumbnail_ends"] = torch.tensor([len(jpeg) for jpeg in jpegs]).cumsum(0)
+    config = _without_paths(stored.config)
     notes = {
-        "classifier": FORMAT,
-        "model": stored.config,
+        "classifier": formats.CLASSIFIER_FORMAT,
+        "model": config,
         "pretrained": stored.weights is None,
-        "record": stored.record,
+        "record": stored.record | {"model": config},
         "classes": examples.classes,
         "names": [photo.name for photo in photos],
         "digests": [photo.digest.hex() if photo.digest else None for photo in photos],
@@ -67,6 +66,22 @@ def write(path: Path, stored: Stored, thumbnails: bool) -> None:
         "spread": stored.spread,
     }
     runs.write_tensors(path, tensors, notes)
+
+
+def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's argument may name a folder of the owner's, and this file is for sharing."""
+
+    def has_separator(value: Any) -> bool:
+        if isinstance(value, dict):
+            return has_separator([*value, *value.values()])
+        if isinstance(value, list):
+            return any(map(has_separator, value))
+        return isinstance(value, str) and ("/" in value or "\\" in value)
+
+    kept = {k: v for k, v in config.items() if k == "backbone" or not has_separator(v)}
+    if literals := {k: v for k, v in config.get(LITERALS, {}).items() if k in kept}:
+        kept[LITERALS] = literals
+    return kept
 
 
 def read(path: Path) -> Stored:
@@ -79,12 +94,9 @@ def read(path: Path) -> Stored:
     version = notes.get("classifier")
     if type(version) is not int or version < 1:
         raise InputError(f"{path} is not a saved classifier: it has no format version")
-    if version > FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade toan"
-        )
+    formats.check_version(version, formats.CLASSIFIER_FORMAT, path)
     try:
-        return _unpack_format_1(tensors, notes) if version == 1 else _unpack(tensors, notes)
+        return _unpack(tensors, formats.upgrade_classifier(notes, tensors["labels"]))
     except KeyError as error:
         raise InputError(f"{path} is damaged: it lacks {error}") from None
     except (AttributeError, TypeError, ValueError) as error:
@@ -100,31 +112,19 @@ def _unpack(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Stored:
     for name in filter(None, names):
         if Path(name).anchor or ".." in Path(name).parts:
             raise ValueError(f"the name {name!r} leads out of the examples' folder")
+    paths = notes.get("paths", names)  # where the photos are sought
     photos = [
-        ExamplePhoto(Path(name) if name else None, name, _digest(digest), jpeg)
-        for name, digest, jpeg in zip(names, digests, jpegs, strict=True)
+        ExamplePhoto(Path(path) if path else None, name, _digest(digest), jpeg)
+        for path, name, digest, jpeg in zip(paths, names, digests, jpegs, strict=True)
     ]
+    if "layouts" not in tensors:
+        pictures = [photo.thumbnail_pixels(4 * LAYOUT_SIDE) for photo in photos]
+        readable = [picture for picture in pictures if picture is not None]
+        if len(readable) == len(photos):
+            tensors = tensors | {"layouts": layouts_of(torch.stack(readable))}
     examples, weights = _examples(tensors, notes, photos), _weights(tensors, notes)
     record, half = dict(notes["record"]), bool(notes["half"])
     return Stored(dict(notes["model"]), weights, record, examples, half, spread)
-
-
-def _unpack_format_1(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Stored:
-    """It has whole paths, always thumbnails, and features that were computed in float32."""
-    paths, jpegs = notes["paths"], _thumbnails(tensors)
-    _check_rows(tensors, notes, paths, jpegs)
-    photos = []
-    for text, jpeg, number in zip(paths, jpegs, tensors["labels"].tolist(), strict=True):
-        # The file may come from Windows, and no part of such a path may pass for a file's name.
-        portable = Path(PureWindowsPath(text).as_posix()) if text else None
-        name = relative_name(portable, notes["classes"][int(number)])
-        photos.append(ExamplePhoto(Path(text) if text else None, name, None, jpeg))
-    pictures = [photo.thumbnail_pixels(4 * LAYOUT_SIDE) for photo in photos]
-    readable = [picture for picture in pictures if picture is not None]
-    if len(readable) == len(photos):
-        tensors = tensors | {"layouts": layouts_of(torch.stack(readable))}
-    examples, weights = _examples(tensors, notes, photos), _weights(tensors, notes)
-    return Stored(from_format_1(notes["model"]), weights, None, examples, half=False, spread=None)
 
 
 def _check_rows(tensors: dict[str, Tensor], notes: dict[str, Any], *lists: list[Any]) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from toan.models import FewShotModel, Model
+from toan.models import FewShotModel
 from toan.prediction import encoding
 from toan.prediction.reader import GPU_BATCH
 from toan.prediction.scorer import MOST_CALIBRATED, Logits, Method, batches
@@ -15,19 +15,19 @@ from toan.prediction.scorer import MOST_CALIBRATED, Logits, Method, batches
 FEWEST_CALIBRATED = 20
 
 
-def trained_method(model: Model, ways: int) -> Method:
+def trained_method(model: FewShotModel, ways: int) -> Method:
     """Training has set the scale of the logits, so calibration starts from a sharpness of 1."""
     most = max(MOST_CALIBRATED // ways, FEWEST_CALIBRATED)
     return Method(partial(trained_logits, model), sharpness=1.0, most_calibrated=most)
 
 
-def trained_logits(model: Model, support: Tensor, labels: Tensor, ways: int) -> Logits:
+def trained_logits(model: FewShotModel, support: Tensor, labels: Tensor, ways: int) -> Logits:
     """The model's own logits, as a function of the queries' features."""
 
     @torch.no_grad()
     def logits(query: Tensor) -> Tensor:
         supports = support.to(query.dtype)  # they differ under autocast
-        if query.is_cuda and isinstance(model, FewShotModel):
+        if query.is_cuda and model.has_encoder:
             parts = [
                 model.compare(supports, labels, query[rows], ways)[:count]
                 for rows, count in batches(len(query), GPU_BATCH, padded=True)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toan.prediction.encoded import Encoded, directions
+from toan.runtime.compute import without_autocast
 from toan_kernels import nearest
 from toan_kernels.backends import Backend
 
@@ -106,7 +107,7 @@ class Votes:
             strength[max(row - 1, 0) : row + 2, max(column - 1, 0) : column + 2] = 0
         return matches
 
-    @torch.autocast("cpu", enabled=False)
+    @without_autocast()
     def _nearest_shots(self, query: Encoded, candidates: Tensor, without: Tensor | None) -> Tensor:
         """The examples of each candidate class that are most like the query: [P, candidates, K].
 

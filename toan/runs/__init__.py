@@ -2,7 +2,6 @@
 
 from toan.runs.folder import (
     CONFIG,
-    FORMAT,
     METRICS,
     PACKAGED,
     SEEN_PARTS,
@@ -13,11 +12,11 @@ from toan.runs.folder import (
     read_weights,
     recorded_split,
     restore,
-    split_seed,
     write_json,
     write_tensors,
     write_weights,
 )
+from toan.runs.formats import RUN_FORMAT as FORMAT
 from toan.runs.loading import build, check_model, load, load_weights, unwrap
 from toan.runs.origins import Origin, origin, remember
 
@@ -41,7 +40,6 @@ __all__ = [
     "recorded_split",
     "remember",
     "restore",
-    "split_seed",
     "unwrap",
     "write_json",
     "write_tensors",

@@ -1,9 +1,4 @@
-"""The run folder: a JSON configuration and safetensors weights. Nothing is unpickled.
-
-Every release opens the runs of all earlier ones. So keys may be added, and readers ignore those
-that they don't know, but changing the meaning of a key, a tensor or a model option's default needs
-a new FORMAT and code here that still reads the old one.
-"""
+"""The run folder: a JSON configuration and safetensors weights. Nothing is unpickled."""
 
 import json
 import os
@@ -21,11 +16,10 @@ from toan.data.names import name_some
 from toan.data.splits import PARTS, Split
 from toan.errors import InputError
 from toan.files import replacing, user_path
-from toan.models import Model, from_format_1
-from toan.runs import record
+from toan.models import FewShotModel, module_of
+from toan.runs import formats, record
 from toan.runs.weights import check_fit, fit, uncompiled
 
-FORMAT = 2
 CONFIG = "config.json"
 WEIGHTS = "weights.safetensors"
 METRICS = "metrics.jsonl"
@@ -73,14 +67,9 @@ def read_config(run: Path) -> dict[str, Any]:
     version = config.get("format") if isinstance(config, dict) else None
     if type(version) is not int or version < 1:
         raise InputError(f"{path} is not a run's configuration: it has no format version")
-    if version > FORMAT:
-        raise InputError(
-            f"{run} has format {version}, and this release reads up to {FORMAT}: upgrade toan"
-        )
+    formats.check_version(version, formats.RUN_FORMAT, run)
     _check_config(config, path)
-    if version == 1:
-        config |= {"format": FORMAT, "model": from_format_1(config["model"])}
-    return config
+    return formats.upgrade_run(config)
 
 
 def _check_config(config: dict[str, Any], path: Path) -> None:
@@ -97,7 +86,7 @@ def _check_config(config: dict[str, Any], path: Path) -> None:
             raise InputError(f"{path} is damaged: the class name {name!r} is not a string")
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise InputError(f"{path} is damaged: its split lists {name_some(repeated)} twice")
-    if type(split_seed(config)) is not int:
+    if type(config["split"].get("seed", 0)) is not int:
         raise InputError(f"{path} is damaged: split.seed is not an integer")
     data, resize = config["data"], config["training"].get("resize")
     for key in ("fingerprints", "marks"):
@@ -116,11 +105,6 @@ def _is_marks(marks: Any) -> bool:
     )
 
 
-def split_seed(config: Mapping[str, Any]) -> int:
-    """Runs that don't record one drew their split with the seed of their training."""
-    return config["split"].get("seed", config["training"]["seed"])
-
-
 def recorded_split(config: Mapping[str, Any]) -> Split:
     return Split(**{key: config["split"][key] for key in (*PARTS, "source")})
 
@@ -137,13 +121,13 @@ def read_weights(run: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def write_weights(
     run: Path,
-    model: Model,
+    model: FewShotModel,
     weights: Mapping[str, Tensor],
     notes: Mapping[str, Any],
     episode: Sequence[int] | None = None,
 ) -> None:
     """Write a run's chosen weights, with the record of what `model` computes from them."""
-    state = fit(record.bare(model), weights, run / WEIGHTS)
+    state = fit(module_of(model), weights, run / WEIGHTS)
     taken = record.take(model, weights=state, episode=episode)
     write_tensors(run / WEIGHTS, uncompiled(weights), {**notes, "record": taken})
 
@@ -164,6 +148,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 def restore(target: Mapping[str, Tensor], stored: Mapping[str, Tensor], path: Path) -> None:
     """Copy in place: CUDA graphs hold the target's addresses, and Adam relies on its strides."""
+    stored = formats.upgrade_scalars(target, stored)
     check_fit(target, stored, path)
     for name, tensor in target.items():
         tensor.copy_(stored[name])

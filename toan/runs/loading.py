@@ -6,32 +6,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from toan.errors import InputError
-from toan.models import MODELS, FewShotModel, as_few_shot, create_model
+from toan.models import FewShotModel, as_few_shot, create_model, module_of
 from toan.models.create import set_backend
 from toan.models.encoders import CUSTOM, PAPER_IMAGE_SIZE
-from toan.runs import record
+from toan.models.options import ENCODER_OPTIONS, LITERALS, own_keywords
+from toan.runs import formats, record
 from toan.runs.folder import CONFIG, WEIGHTS, locate, read_config, read_weights
 from toan.runs.origins import remember
 from toan.runs.weights import fit
 from toan.runtime.compute import BACKEND
-
-# By name, since importing torch.compile's wrapper takes a second.
-_PARALLEL = ("DataParallel", "DistributedDataParallel")
-_WRAPPERS = ("OptimizedModule", *_PARALLEL)
+from toan.runtime.generators import restoring_generators
+from toan_kernels.private import has_hooks
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside torch.compile, DataParallel or DistributedDataParallel."""
-    while type(model).__name__ in _WRAPPERS:
-        (inner,) = model.children()
-        hooks = [*model._forward_hooks, *model._forward_pre_hooks]
-        if set(hooks) - {*inner._forward_hooks, *inner._forward_pre_hooks}:
-            break  # the wrapper's own hooks are a part of the model
-        model = inner
+    # A wrapper's own hooks are a part of the model.
+    while type(model).__name__ in formats.WRAPPERS and not has_hooks(model):
+        (model,) = model.children()
     return model
 
 
@@ -53,8 +48,8 @@ def load(
     weights, notes = _weights_of(folder, config)
     if model is None or isinstance(model, type):
         record.check_size(config["model"], weights, folder / WEIGHTS)
-        with torch.random.fork_rng(devices=[]):  # the initial weights are thrown away
-            model = build(config, folder, backend, backbone, pretrained=False, own_class=model)
+        with restoring_generators():  # the initial weights are thrown away
+            model = build(config["model"], folder / CONFIG, model, backend, backbone)
     elif backbone is not None or not isinstance(model, nn.Module):
         raise InputError("model must be a torch.nn.Module, and then backbone must be left out")
     module = unwrap(model)
@@ -75,7 +70,7 @@ def check_model(run: Path, model: nn.Module) -> None:
     """Refuse a model that is not the one which `run` has trained so far. It is left as it was."""
     if (run / WEIGHTS).exists():
         config = read_config(run)
-        _check(unwrap(record.bare(model)), run, config, *_weights_of(run, config))
+        _check(unwrap(module_of(model)), run, config, *_weights_of(run, config))
 
 
 def _check(
@@ -86,11 +81,7 @@ def _check(
     notes: Mapping[str, Any],
 ) -> None:
     size = getattr(module, "image_size", config["model"].get("image_size"))
-    model = as_few_shot(module, size)
-    # Format 1 has no probe, only the class and the arguments. Of a wrapped model, not even those.
-    described = model.config if config["model"].get("class") in _WRAPPERS else config["model"]
-    stored = notes.get("record", {"model": described})
-    record.check(model, stored, folder / WEIGHTS, weights=weights)
+    record.check(as_few_shot(module, size), notes["record"], folder / WEIGHTS, weights=weights)
 
 
 def _adopt(
@@ -107,45 +98,43 @@ def _adopt(
 
 
 def _weights_of(folder: Path, config: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    weights, notes = read_weights(folder)
-    # Format 1 stored a model in a parallel wrapper under the wrapper's names.
-    if config["model"].get("class") in _PARALLEL and "record" not in notes:
-        weights = {name.removeprefix("module."): value for name, value in weights.items()}
-    return weights, notes
+    return formats.upgrade_run_weights(config, *read_weights(folder))
 
 
 def build(
     config: Mapping[str, Any],
-    run: Path,
+    path: Path,
+    own_class: type[nn.Module] | None,
     backend: str,
     backbone: nn.Module | None = None,
-    pretrained: bool = True,
-    own_class: type[nn.Module] | None = None,
+    pretrained: bool = False,
 ) -> Any:
-    """The model that a run's configuration describes, with new weights.
+    """The model that the file at `path` describes by `config`, with new weights.
 
-    The configuration only names a class of the user's own. Its code comes from `own_class`.
+    A file only names a class of the user's own. Its code comes from `own_class`.
     """
-    options: dict[str, Any] = {**config["model"], "backend": backend, "pretrained": pretrained}
-    name, class_name = options.pop("name"), options.pop("class", None)
+    options = dict(config)
+    name, class_name = options.pop("name", None), options.pop("class", None)
     try:
         if name == CUSTOM and own_class is None:
             raise InputError(
-                f"it is a {class_name} of your own, and a run holds no code: pass "
-                f"--model FILE.py:{class_name}, or in Python, pass one as the model"
+                f"it is a {class_name} of your own, and the file holds no code: pass "
+                f"--model FILE.py:{class_name}, or in Python, pass one as model="
             )
-        if own_class is not None and own_class is not MODELS.get(name):
-            if own_class.__name__ != class_name:
-                raise InputError(f"its class is {class_name or name}, not {own_class.__name__}")
-            if not issubclass(own_class, FewShotModel):
-                return _without_arguments(own_class)
+        if own_class is not None and not issubclass(own_class, FewShotModel):
+            return _without_arguments(own_class)
+        if own_class is not None:  # the probe will tell whether an argument that it lacks mattered
+            known = {"backbone", *ENCODER_OPTIONS, LITERALS, *own_keywords(own_class)}
+            options = formats.upgrade_arguments(options, own_class)
+            options = {key: value for key, value in options.items() if key in known}
         if backbone is not None:
             if options.get("backbone") != CUSTOM:
                 raise InputError(f"its backbone is {options.get('backbone')}, so leave out yours")
             options["backbone"] = backbone
+        options |= {"backend": backend, "pretrained": pretrained}
         return create_model(own_class or name, **options)
     except InputError as error:
-        raise InputError(f"can't build the model of {run / CONFIG}: {error}") from None
+        raise InputError(f"can't build the model of {path}: {error}") from None
 
 
 def _without_arguments(own_class: type[nn.Module]) -> nn.Module:

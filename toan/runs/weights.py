@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from toan.errors import InputError
+from toan.runs.formats import upgrade_scalars
 from toan.runtime.packing import unpack, without_extra_state
 
 COMPILED = "_orig_mod."  # torch.compile puts this into the names of the weights that it wraps
@@ -19,8 +20,7 @@ def check_fit(target: Mapping[str, Any], stored: Mapping[str, Any], path: Path) 
         if name in stored and name in target and is_lazy(target[name]):
             continue  # a lazy layer takes its shape from the weights
         wanted, found = _describe(target, name), _describe(stored, name)
-        # Format 1 stored scalar parameters with shape [], and the models now give them [1].
-        if wanted != found and (wanted, found) != ("[1]", "[]"):
+        if wanted != found:
             raise InputError(
                 f"{path} doesn't fit the model: {name} is {found} in the file "
                 f"and {wanted} in the model"
@@ -33,7 +33,7 @@ def fit(module: nn.Module, stored: Mapping[str, Tensor], path: Path) -> dict[str
     It doesn't matter which parts of either model were compiled.
     """
     target = module.state_dict()
-    stored = uncompiled(stored)
+    stored = upgrade_scalars(uncompiled(target), uncompiled(stored))
     check_fit(without_extra_state(uncompiled(target)), without_extra_state(stored), path)
     return {
         name: stored[plain] if plain in stored else unpack(f"{plain}/json", stored)

@@ -1,15 +1,14 @@
 """Where and how a model computes."""
 
 import os
-import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from toan.errors import InputError
+from toan.runtime.generators import restoring_generators
 from toan.runtime.options import Option
 from toan_kernels.backends import BACKENDS, why_not
 
@@ -32,11 +31,7 @@ class Compute:
                 stack.enter_context(torch.cuda.device(torch.cuda.current_device()))
             if not _matmul_precision_is_chosen():
                 stack.callback(_forget_matmul_precision)
-            device = self.select_device()
-            accelerators = [] if device.type == "cpu" else [device]
-            stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
-            stack.callback(random.setstate, random.getstate())
-            stack.callback(np.random.set_state, np.random.get_state())
+            stack.enter_context(restoring_generators(self.select_device()))
             yield
 
     def select_device(self) -> torch.device:
@@ -62,6 +57,14 @@ class Compute:
         if has_kernels and (reason := why_not(self.backend, device, torch.float32)):
             raise InputError(f"the {self.backend} back end can't run: {reason}")
         return device
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Turns the CPU's autocast off. As a decorator, `torch.autocast` itself is one object for all
+    calls, in which each thread would overwrite the state that another has to put back."""
+    with torch.autocast("cpu", enabled=False):
+        yield
 
 
 # PyTorch has an old switch for TF32 and a new one, and the old one's getters raise when the two

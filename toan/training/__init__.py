@@ -1,1 +1,1 @@
-"""Episodic training. `loop.train` is the place to start reading."""
+"""Episodic training. `session.train_run` is the place to start reading."""

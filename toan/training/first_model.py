@@ -10,9 +10,8 @@ from torch import nn
 
 from toan import runs
 from toan.errors import InputError
-from toan.models import MODELS, FewShotModel, Model, as_few_shot, create_model, set_backend
+from toan.models import MODELS, FewShotModel, as_few_shot, create_model, module_of, set_backend
 from toan.models.modes import evaluating
-from toan.training.methods import module_of
 from toan.training.recipes import Recipe
 from toan.training.request import Request
 from toan.training.resuming import differences, model_keys
@@ -21,7 +20,7 @@ from toan.training.settings import Settings
 Config = Mapping[str, Any]
 
 
-def for_new_run(request: Request, recipe: Recipe, backend: str) -> Model:
+def for_new_run(request: Request, recipe: Recipe, backend: str) -> FewShotModel:
     if is_built_by_user(request):
         model = users_module(request, backend)
         if request.init:
@@ -41,10 +40,12 @@ def for_new_run(request: Request, recipe: Recipe, backend: str) -> Model:
     return create_model(model_class, backend=backend, **options).float()
 
 
-def from_config(request: Request, recorded: Config, run: Path, backend: str, first: bool) -> Model:
+def from_config(
+    request: Request, recorded: Config, run: Path, backend: str, first: bool
+) -> FewShotModel:
     """The run's model with new weights, which are pretrained ones only for its `first` episode."""
-    own_class = _users_class(request)
-    return runs.build(recorded, run, backend, pretrained=first, own_class=own_class).float()
+    own_class, path = _users_class(request), run / runs.CONFIG
+    return runs.build(recorded["model"], path, own_class, backend, pretrained=first).float()
 
 
 def is_built_by_user(request: Request) -> bool:
@@ -53,7 +54,7 @@ def is_built_by_user(request: Request) -> bool:
     return isinstance(model, nn.Module) or not (model is None or issubclass(model, FewShotModel))
 
 
-def users_module(request: Request, backend: str, image_size: int | None = None) -> Model:
+def users_module(request: Request, backend: str, image_size: int | None = None) -> FewShotModel:
     """`image_size` is for a module that has none, if the request gives none either."""
     module: Any = request.model
     options = dict(request.options)
@@ -67,7 +68,7 @@ def users_module(request: Request, backend: str, image_size: int | None = None) 
     return model
 
 
-def check_trainable(model: Model) -> None:
+def check_trainable(model: FewShotModel) -> None:
     name = model.config.get("class", model.config["name"])
     trained = [p for p in model.parameters() if p.requires_grad]
     if not trained:
@@ -92,7 +93,7 @@ def _construct(module_class: type[nn.Module], options: Mapping[str, Any]) -> nn.
     return module_class(**options)
 
 
-def _materialise_lazy_layers(model: Model, settings: Mapping[str, Any]) -> None:
+def _materialise_lazy_layers(model: FewShotModel, settings: Mapping[str, Any]) -> None:
     """A lazy layer gets its shapes from its first call, and the optimiser needs them before."""
     if not any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         return

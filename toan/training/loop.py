@@ -13,9 +13,9 @@ from torch import Tensor
 
 from toan import runs
 from toan.evaluation.accuracy import Accuracy, episode_accuracies
+from toan.models import module_of
 from toan.runtime.console import progress_bar
 from toan.runtime.packing import packed_state
-from toan.training.methods import module_of
 from toan.training.plan import Plan
 from toan.training.settings import INTERVALS
 from toan.training.step import TrainStep

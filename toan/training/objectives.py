@@ -11,9 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan.data import EpisodeSampler
-from toan.models import FewShotModel, Model
-from toan.models.episode import check_logits
-from toan.training.methods import is_users, loss_on_images, method, trains_on_features
+from toan.models import FewShotModel, methods_of
 from toan_kernels import TOMM
 from toan_kernels.nn import at_least_float32
 
@@ -32,16 +30,16 @@ class Objective(nn.Module):
 class Episodes(Objective):
     """The model's own loss on each episode, as in the papers."""
 
-    def __init__(self, model: Model, sampler: EpisodeSampler) -> None:
+    def __init__(self, model: FewShotModel, sampler: EpisodeSampler) -> None:
         super().__init__()
-        self.model: Any = model
+        self.model, self.methods = model, methods_of(model)
         self.ways, self.shots, self.queries = sampler.ways, sampler.shots, sampler.queries
         self.on_features = self.can_train_on_features(model)
 
-    def can_train_on_features(self, model: Model) -> bool:
+    def can_train_on_features(self, model: FewShotModel) -> bool:
         """Not where `loss_and_logits` has more than the criterion, as PABN's alignment loss."""
         only_criterion = type(model).loss_and_logits is FewShotModel.loss_and_logits
-        return only_criterion and trains_on_features(model)
+        return only_criterion and self.methods.on_features
 
     def forward(self, images: Tensor, classes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         features = self.model.encoder(images) if self.on_features else None
@@ -56,13 +54,12 @@ class Episodes(Objective):
         Both are features if `on_features`, and else images.
         """
         if not self.on_features:
-            return loss_on_images(self.model, support, query, labels)
+            return self.methods.loss_and_logits(support, None, query, labels)
         logits = self.logits(support, query)
         return self.criterion(logits, labels), logits
 
     def logits(self, support: Tensor, query: Tensor) -> Tensor:
-        logits = self.model.logits(support, None, query, self.ways)
-        return at_least_float32(check_logits(logits, len(query), self.ways))
+        return self.model.compare_unchecked(support, None, query, self.ways)
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
         return self.model.criterion(logits, labels)
@@ -70,7 +67,7 @@ class Episodes(Objective):
     def add_auxiliary_loss(
         self, loss: Tensor, images: Tensor, features: Tensor | None, classes: Tensor
     ) -> Tensor:
-        auxiliary_loss = method(self.model, "auxiliary_loss")
+        auxiliary_loss = self.methods.auxiliary_loss
         if auxiliary_loss is None:
             return loss
         if features is None:
@@ -81,25 +78,23 @@ class Episodes(Objective):
 class CrossEntropyEpisodes(Episodes):
     """Episodes with cross-entropy, which learns faster than the papers' losses."""
 
-    def __init__(self, model: Model, sampler: EpisodeSampler) -> None:
+    def __init__(self, model: FewShotModel, sampler: EpisodeSampler) -> None:
         super().__init__(model, sampler)
         # TOMM takes supports of any size, and a quarter of their positions costs a third less.
-        aligns = isinstance(getattr(model, "align", None), TOMM) and not is_users(model, "logits")
+        aligns = isinstance(getattr(model, "align", None), TOMM) and not model.customises("logits")
         self.stride = 2 if aligns and model.feature_shape[-1] >= THINNED_SIDE else 1
 
-    def can_train_on_features(self, model: Model) -> bool:
+    def can_train_on_features(self, model: FewShotModel) -> bool:
         """The built-in models' alignment losses are left out."""
-        return trains_on_features(model)
+        return self.methods.on_features
 
     def logits(self, support: Tensor, query: Tensor) -> Tensor:
         return super().logits(support[..., :: self.stride, :: self.stride], query)
 
     def criterion(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if not isinstance(self.model, FewShotModel):
-            return F.cross_entropy(logits, labels)
         loss = self.model.criterion(logits, labels)
         is_cross_entropy = type(self.model).criterion is FewShotModel.criterion
-        if is_cross_entropy or is_users(self.model, "criterion"):
+        if is_cross_entropy or self.model.customises("criterion"):
             return loss
         # The papers' MSE stays. Cross-entropy ignores a shift of all logits, and the scores don't.
         return loss + F.cross_entropy(logits, labels)
@@ -110,7 +105,7 @@ class AfterPretraining(CrossEntropyEpisodes):
 
     def train(self, mode: bool = True) -> "AfterPretraining":
         super().train(mode)
-        if isinstance(self.model, FewShotModel):
+        if self.model.has_encoder:
             # A small episode's batch statistics are far from the running ones that testing uses.
             self.model.encoder.eval()
         return self
@@ -143,10 +138,12 @@ class AllPairs(CrossEntropyEpisodes):
     apart by a summary of each image.
     """
 
-    def __init__(self, model: Model, sampler: EpisodeSampler, multi_shot_weight: float) -> None:
+    def __init__(
+        self, model: FewShotModel, sampler: EpisodeSampler, multi_shot_weight: float
+    ) -> None:
         super().__init__(model, sampler)
         self.multi_shot_weight = multi_shot_weight if self.shots > 1 else 0.0
-        self.in_one_pass = _has_all_pairs(model)
+        self.in_one_pass = self.methods.all_pairs is not None
         has_summaries = self.on_features or self.in_one_pass
         self.classifier = TrainingClassifier(model, sampler) if has_summaries else None
 
@@ -159,8 +156,9 @@ class AllPairs(CrossEntropyEpisodes):
         inputs = features if features is not None and self.on_features else images
         columns = self.shots + self.queries
 
-        if self.in_one_pass:
-            pair_logits, summaries = method(self.model, "all_pairs")(features)
+        summaries: Any
+        if self.methods.all_pairs is not None and features is not None:
+            pair_logits, summaries = self.methods.all_pairs(features)
             loss, share_right = self.loss_of_all_pairs(at_least_float32(pair_logits))
         else:
             summaries = root_mean_square(inputs) if self.on_features else None
@@ -215,7 +213,7 @@ class AllPairs(CrossEntropyEpisodes):
 class TrainingClassifier(nn.Sequential):
     """Summaries of images [N, c] -> logits of the training classes."""
 
-    def __init__(self, model: Model, sampler: EpisodeSampler) -> None:
+    def __init__(self, model: FewShotModel, sampler: EpisodeSampler) -> None:
         channels, classes = model.feature_shape[0], len(sampler.image_set.classes)
         norm = nn.BatchNorm1d(channels, dtype=model.dtype)
         super().__init__(norm, nn.Linear(channels, classes, dtype=model.dtype))
@@ -234,13 +232,3 @@ def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
 def _select(maps: Tensor, rows: Tensor) -> Tensor:
     """`maps[rows]`, with the channels innermost, as the kernels like them."""
     return maps.movedim(1, -1).index_select(0, rows).movedim(-1, 1)
-
-
-def _has_all_pairs(model: Model) -> bool:
-    """Whether the model has an `all_pairs` that skips nothing which the user has changed."""
-    if is_users(model, "loss") or is_users(model, "loss_and_logits"):
-        return False
-    if is_users(model, "all_pairs"):
-        return True
-    is_ours = trains_on_features(model) and not is_users(model, "logits")
-    return is_ours and method(model, "all_pairs") is not None

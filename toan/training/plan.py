@@ -13,10 +13,11 @@ from toan import data, runs
 from toan.data import Catalog, EpisodeSampler, ImageSet, Split
 from toan.errors import InputError
 from toan.evaluation.protocol import SPLIT_SEED
-from toan.models import FewShotModel, Model
+from toan.models import FewShotModel, module_of
+from toan.models.encoders import CUSTOM
+from toan.runs import formats
 from toan.runtime.console import remark
 from toan.training import first_model, resuming
-from toan.training.methods import module_of
 from toan.training.recipes import RECIPES, Start
 from toan.training.request import Request
 from toan.training.settings import Functions, Settings, flag
@@ -28,7 +29,7 @@ Config = Mapping[str, Any]
 class Plan:
     config: dict[str, Any]
     settings: Settings
-    model: Model
+    model: FewShotModel
     train: EpisodeSampler
     val: EpisodeSampler | None
 
@@ -56,7 +57,7 @@ def plan_new_run(request: Request, backend: str, device: torch.device, processes
         images["train"].counts,
         processes,
         trained=origin is not None or declared_trained or _has_pretrained_backbone(model),
-        has_encoder=isinstance(model, FewShotModel),
+        has_encoder=model.has_encoder,
     )
     settings = recipe.settings(given, start)
     settings.check(processes)
@@ -100,12 +101,12 @@ def plan_resumed_run(
     opened = data.open_dataset(
         request.data, recorded["data"]["cropped"], request.split or split.folder
     )
-    reader = recorded["data"].get("reader", 1)
+    reader = recorded["data"]["reader"]
     catalog = data.as_first_named(opened, [*split.train, *split.val, *split.test], reader)
     if catalog is opened:  # otherwise the run's class names remain those of its first reader
         reader = data.READER
     if request.split is not None:
-        requested = data.resolve_split(catalog, request.split, runs.split_seed(recorded))
+        requested = data.resolve_split(catalog, request.split, recorded["split"]["seed"])
         resuming.check_same_split(requested, split)
     images = _load_images(catalog, split, model, vars(settings))
     _check_same_images(catalog, images, recorded["data"])
@@ -128,14 +129,14 @@ def _resumed_model(
     settings: Settings,
     has_checkpoint: bool,
     backend: str,
-) -> Model:
+) -> FewShotModel:
     """The run's model. Without a checkpoint to replace them, it has the run's first weights."""
     if first_model.is_built_by_user(request):
         request = replace(request, settings=vars(settings) | dict(request.settings))
         model = first_model.users_module(request, backend, recorded["model"].get("image_size"))
-        keys = dict(model.config)
-        if recorded["model"].get("class") == "OptimizedModule":  # format 1, of a compiled module
-            keys.pop("class", None)
+        keys = formats.as_stored(model.config, recorded["model"])
+        if has_checkpoint and keys["name"] == CUSTOM:
+            keys = resuming.without_own_arguments(keys, recorded["model"])
         resuming.check_same_options(request, keys, recorded, settings)
         if request.init and not has_checkpoint:
             runs.load_weights(request.init, module_of(model))
@@ -165,15 +166,15 @@ def _check_applicable(given: Config, functions: Functions) -> None:
         raise InputError("your scheduler sets the rates, so leave out halve_every")
 
 
-def _has_pretrained_backbone(model: Model) -> bool:
-    if not isinstance(model, FewShotModel):
+def _has_pretrained_backbone(model: FewShotModel) -> bool:
+    if not model.has_encoder:
         return False
     frozen = not any(p.requires_grad for p in model.encoder.parameters())
     return frozen or model.config["backbone"].startswith("timm:")
 
 
 def _load_images(
-    catalog: Catalog, split: Split, model: Model, given: Config
+    catalog: Catalog, split: Split, model: FewShotModel, given: Config
 ) -> dict[str, ImageSet]:
     """The images of the training classes, and of the validation classes if the run validates."""
     size = given.get("resize") or model.image_size
@@ -191,13 +192,13 @@ def _check_same_images(catalog: Catalog, images: Mapping[str, ImageSet], recorde
     for part, image_set in images.items():
         fingerprint = recorded.get("fingerprints", {}).get(part)
         try:
-            data.check_same_images(catalog, image_set, fingerprint, recorded.get("reader", 1))
+            data.check_same_images(catalog, image_set, fingerprint, recorded["reader"])
         except InputError as error:
             raise InputError(f"{part} classes: {error}") from None
 
 
 def _samplers(
-    catalog: Catalog, images: Mapping[str, ImageSet], settings: Settings, model: Model
+    catalog: Catalog, images: Mapping[str, ImageSet], settings: Settings, model: FewShotModel
 ) -> tuple[EpisodeSampler, EpisodeSampler | None]:
     def sampler(part: str, image_set: ImageSet, ways: int, shots: int, queries: int) -> Any:
         try:

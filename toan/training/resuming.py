@@ -1,5 +1,6 @@
 """What a request must have in common with the run that it resumes, or starts from."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from toan import runs
 from toan.data import PARTS, Split, canonical, name_some
 from toan.errors import InputError
 from toan.models import MODELS
+from toan.models.options import ENCODER_OPTIONS, LITERALS, same_as_json
+from toan.runs import formats
 from toan.runtime.options import check_all
 from toan.training.recipes import RECIPES
 from toan.training.request import Request
@@ -32,7 +35,7 @@ def check_same_options(
     had = {
         **vars(settings),
         "crop": recorded["data"]["cropped"],
-        "split_seed": runs.split_seed(recorded),
+        "split_seed": recorded["split"]["seed"],
     }
     if RECIPES[settings.recipe].extendable and given.get("episodes", 0) > settings.episodes:
         del given["episodes"]
@@ -48,18 +51,22 @@ def model_keys(request: Request, stored: Config) -> dict[str, Any]:
         return dict(request.options)
     if model_class not in MODELS.values():
         return {"class": model_class.__name__, **request.options}
-    name = model_class.builtin_name
-    # The command that began a run must go on with it, even if the model has since been corrected.
-    if stored["name"] == f"{name}-format1":
-        name = stored["name"]
-    return {"name": name, **request.options}
+    return formats.as_stored({"name": model_class.builtin_name, **request.options}, stored)
+
+
+def without_own_arguments(config: Config, stored: Config) -> dict[str, Any]:
+    """The probe decides whether a user's model is the run's, so its arguments are only remarked."""
+    kept = ("name", "class", "backbone", *ENCODER_OPTIONS)
+    if found := differences({k: v for k, v in config.items() if k not in kept}, stored, "the run"):
+        warnings.warn(f"the model's arguments have changed: {found}", stacklevel=2)
+    return {key: value for key, value in config.items() if key in kept}
 
 
 def differences(given: Config, had: Config, owner: str) -> str:
     """The values of `given` that are not None, and not those that `owner` had, in words."""
     sentences = []
     for key, value in given.items():
-        if value is None or value == had.get(key):
+        if value is None or key == LITERALS or same_as_json(value, had.get(key)):
             continue
         if key in ("name", "class"):
             model = given.get("class", value), had.get("class", had["name"])

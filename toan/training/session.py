@@ -14,11 +14,11 @@ from torch import nn
 from toan import runs
 from toan.errors import InputError
 from toan.files import user_path
+from toan.models import module_of
 from toan.runtime import graphs
 from toan.runtime.compute import Compute
 from toan.runtime.console import remark
 from toan.training.loop import Loop, Reporting
-from toan.training.methods import module_of
 from toan.training.plan import Plan, plan_new_run, plan_resumed_run
 from toan.training.processes import Processes, join
 from toan.training.recipes import RECIPES

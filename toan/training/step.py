@@ -1,25 +1,23 @@
 """One optimiser step, sampling included: the same function on every device."""
 
-import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from toan import runs
 from toan.data import EpisodeSampler
-from toan.models import Model
+from toan.models import FewShotModel, module_of
 from toan.runs.weights import fit, uncompiled
 from toan.runtime import graphs
+from toan.runtime.generators import seed_generators
 from toan.runtime.packing import packed_state
 from toan.training.batches import Batches
 from toan.training.learner import USERS, Learner
-from toan.training.methods import module_of
 from toan.training.processes import Processes
 from toan.training.recipes import RECIPES, Stage
 from toan.training.settings import Functions, Settings
@@ -40,7 +38,7 @@ class TrainStep:
 
     def __init__(
         self,
-        model: Model,
+        model: FewShotModel,
         sampler: EpisodeSampler,
         settings: Settings,
         processes: Processes,
@@ -154,9 +152,7 @@ class TrainStep:
         if self.device.type in ("cuda", "mps"):
             torch.get_device_module(self.device).manual_seed(seed)
         if not self.replays:  # a graph runs no code on the host
-            torch.default_generator.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
+            seed_generators(seed)
 
     def _update(self, stage: Stage) -> None:
         learner = self.learners[stage.objective]

@@ -21,7 +21,7 @@ from toan import runs
 from toan.data.folders import is_junk
 from toan.errors import InputError
 from toan.files import PARTIAL, replacing
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.runs import METRICS
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -139,7 +139,7 @@ class RunWriter:
         self.saved_episode = progress.episode
 
     def write_weights(
-        self, model: Model, progress: Progress, weights: Mapping[str, Tensor]
+        self, model: FewShotModel, progress: Progress, weights: Mapping[str, Tensor]
     ) -> None:
         """`weights` are the best so far, or the last if there has been no validation."""
         episode = progress.best_episode or progress.episode

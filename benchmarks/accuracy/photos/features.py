@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from toan.data import list_images, open_dataset, resolve_split
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.prediction import encoding, photos
 from toan.prediction.encoded import Encoded, concatenated
 from toan.prediction.loading import DEFAULT, is_pretrained, open_model
@@ -66,7 +66,7 @@ class Store:
 
 
 @cache
-def opened(name: str) -> Model:
+def opened(name: str) -> FewShotModel:
     return open_model(name, image_size=224 if is_pretrained(name) else None)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from toan.models.align import class_means
 from toan.models.backbones import BACKBONES
 from toan.models.base import FewShotModel
+from toan.models.blocks import row_by_row
 from toan.models.encoders import EncoderSource
 from toan.models.layout import descriptors
 from toan.models.options import check_options
@@ -89,6 +90,7 @@ class BiFRN(FewShotModel):
         )
 
 
+@row_by_row
 class SelfReconstruction(nn.Module):
     """FSRM, on tokens [N, hw, c]. Unlike a Transformer's, `norm1` is on the residual path."""
 

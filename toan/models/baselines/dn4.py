@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from toan.models.align import ClassMean, count_shots, each_alone
 from toan.models.backbones import DN4_BACKBONES
 from toan.models.base import FewShotModel
+from toan.models.blocks import row_by_row
 from toan.models.encoders import EncoderSource
 from toan.models.layout import descriptors
 from toan_kernels import nearest
@@ -64,6 +65,7 @@ def _directions(maps: Tensor) -> Tensor:
     return F.normalize(descriptors(maps), dim=-1)
 
 
+@row_by_row
 class NearestDescriptors(nn.Module):
     """DN4: each query position's 3 best cosines among a map's positions. -> [P, C, hw, 3]"""
 
@@ -73,6 +75,7 @@ class NearestDescriptors(nn.Module):
         return at_least_float32(cosines.topk(NEIGHBOURS).values.transpose(1, 2))
 
 
+@row_by_row
 class NeighbourVote(nn.Module):
     """DN4: the sum, over a query's positions, of the k best cosines among a class's shots."""
 

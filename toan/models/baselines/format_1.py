@@ -1,29 +1,19 @@
-"""What the model of a run or classifier of format 1 is today.
+"""The models that runs and classifiers of format 1 hold under the names "bifrn" and "sosn".
 
-Format 1's Bi-FRN and SoSN are not their authors' models, and their weights fit no other layers.
-They are kept here so that stored files give the logits that they always gave.
+They are not their authors' models, and their weights fit no other layers. They are kept so that
+stored files give the logits that they always gave.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from toan.models.baselines.bifrn import BiFRN
 from toan.models.baselines.sosn import SoSN
+from toan.models.blocks import row_by_row
 from toan.models.comparator import Comparator
 from toan.models.encoders import EncoderSource
 from toan.models.transformer import SelfAttention, feed_forward
-
-
-def from_format_1(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's configuration as format 1 stored it -> `create_model`'s keywords."""
-    upgraded = dict(config)
-    if config.get("name") in ("bifrn", "sosn"):
-        upgraded["name"] += "-format1"
-    if config.get("embedding") == "none":
-        upgraded.setdefault("key_channels", 64)
-    return upgraded
 
 
 class BiFRNFormat1(BiFRN):
@@ -41,6 +31,7 @@ class BiFRNFormat1(BiFRN):
         return 1.0
 
 
+@row_by_row
 class PostNormLayer(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -64,6 +55,7 @@ class SoSNFormat1(SoSN):
         return ScaledComparator(2, side)
 
 
+@row_by_row
 class ScaledComparator(Comparator):
     """The linear layers' input is scaled down as if it had RelationNet's 576 values."""
 

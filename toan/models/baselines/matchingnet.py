@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from toan.models.align import ClassMean, count_shots, each_alone, make_tomm, tomm_size
 from toan.models.base import FewShotModel
 from toan.models.baselines.metric import COSINE_SCALE, Cosine
+from toan.models.blocks import row_by_row
 from toan.models.encoders import EncoderSource
 
 
@@ -43,6 +44,7 @@ class MatchingNetTOMM(MatchingNet):
         self.align = make_tomm(self.feature_shape[0], embedding, key_channels)
 
 
+@row_by_row
 class AttentionVote(nn.Module):
     """MatchingNet: the log of a class's share of the attention over all supports.
 

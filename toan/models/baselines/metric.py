@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from toan.models.blocks import row_by_row
 from toan.models.layout import vectors
 from toan_kernels.nn import at_least_float32
 
@@ -18,6 +19,7 @@ def _products(prototypes: Tensor, query: Tensor) -> tuple[Tensor, Tensor, Tensor
         return a.square().sum(-1), (b @ a.mT).squeeze(1), b.square().sum(-1)
 
 
+@row_by_row
 class SquaredDistance(nn.Module):
     """ProtoNet: the squared Euclidean distance of two maps, per position. -> [P, C]"""
 
@@ -26,6 +28,7 @@ class SquaredDistance(nn.Module):
         return (aa - 2 * ab + bb) / (query.shape[-2] * query.shape[-1])
 
 
+@row_by_row
 class Cosine(nn.Module):
     """MatchingNet: the cosine of two flattened maps. -> [P, C]"""
 
@@ -34,6 +37,7 @@ class Cosine(nn.Module):
         return ab * aa.clamp_min(1e-12).rsqrt() * bb.clamp_min(1e-12).rsqrt()
 
 
+@row_by_row
 class Scale(nn.Module):
     """A distance or a cosine as a logit."""
 

@@ -10,6 +10,7 @@ from toan.models.align import ClassMean
 from toan.models.backbones import init_convs
 from toan.models.base import FewShotModel
 from toan.models.baselines.metric import SquaredDistance
+from toan.models.blocks import row_by_row
 from toan.models.comparator import Regressor, regression_loss
 from toan.models.encoders import EncoderSource
 from toan.models.episode import check_query_labels
@@ -52,7 +53,7 @@ class PairwiseBilinear(FewShotModel):
         labels, ways = self._check_images(support, labels, query, None)
         support_maps, query_maps = self._encode_episode(support, query)
         if is_plain(self, PABN, LRPABN):
-            logits = self.compare(support_maps, labels, query_maps, ways)
+            logits = self.compare_unchecked(support_maps, labels, query_maps, ways)
         else:  # a hook or another `forward` has to run, though that encodes the images again
             logits = self(support, labels, query)
         loss = self.criterion(logits, check_query_labels(query_labels, logits))
@@ -112,6 +113,7 @@ class LRPABN(PairwiseBilinear):
         return max(query.shape[-3], self.bilinear_dim) * query.shape[-2:].numel()
 
 
+@row_by_row
 class OuterProduct(nn.Module):
     """PABN: the outer product pooled over positions, signed root, L2 norm. -> [P, C, c * c]"""
 
@@ -122,6 +124,7 @@ class OuterProduct(nn.Module):
         return F.normalize(z * z.abs().clamp_min(ROOT_EPSILON).rsqrt(), dim=-1)
 
 
+@row_by_row
 class LowRankProduct(nn.Module):
     """LRPABN: the Hadamard product of two projections, pooled over positions. -> [P, C, M]"""
 
@@ -142,6 +145,7 @@ class LowRankProduct(nn.Module):
         return pooled.permute(2, 1, 0)
 
 
+@row_by_row
 class PositionMap(ClassMean):
     """LRPABN's alignment: one learned linear map over the positions of the class mean."""
 

@@ -31,7 +31,7 @@ class CosineProtoNet(ProtoNet):
     builtin_name = "cosine"
 
     def __init__(self, encoder: EncoderSource = "convnet64", **encoder_options: Any) -> None:
-        super().__init__(encoder, pooled=True, **encoder_options)
+        super().__init__(encoder, **{"pooled": True, **encoder_options})
         self.relate = Cosine()
         self.score = Scale(COSINE_SCALE)
 

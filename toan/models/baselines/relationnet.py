@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from toan.models.align import ClassSum, make_tomm, tomm_size
 from toan.models.base import FewShotModel
 from toan.models.bilinear import can_fuse_conv, for_each_query, make_gpbp, relation_size
+from toan.models.blocks import row_by_row
 from toan.models.comparator import Comparator, regression_loss
 from toan.models.encoders import EncoderSource
 from toan.models.layout import on_maps
@@ -107,6 +108,7 @@ class RelationNetGPBP(FewShotModel):
         return max(query.shape[-3:].numel(), relation)
 
 
+@row_by_row
 class Concatenation(nn.Module):
     """RelationNet: the prototype's channels, then the query's. -> [P, C, 2c, h, w]"""
 

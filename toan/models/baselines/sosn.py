@@ -8,6 +8,7 @@ from toan.models.align import ClassMean
 from toan.models.backbones import init_convs
 from toan.models.base import FewShotModel
 from toan.models.baselines.relationnet import Concatenation
+from toan.models.blocks import row_by_row
 from toan.models.comparator import COMPARATOR_WIDTH, Regressor, regression_loss
 from toan.models.encoders import EncoderSource
 from toan.models.layout import autocorrelation, on_maps
@@ -55,6 +56,7 @@ class SoSN(FewShotModel):
         return max(query.shape[-3:].numel(), COMPARATOR_WIDTH * query.shape[-3] ** 2)
 
 
+@row_by_row
 class SimilarityNetwork(Regressor):
     """Four conv blocks on two c x c matrices, read as an image's channels; two linear layers."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.training.batches import Batches
 from toan.training.objectives import Objective
 from toan.training.optimizer import MuonAdam
@@ -61,11 +61,11 @@ class Recipe(ABC):
         """The constructor's options in which it differs, for a model that is given by name."""
         return {}
 
-    def initialise(self, model: Model) -> None:  # noqa: B027
+    def initialise(self, model: FewShotModel) -> None:  # noqa: B027
         """Change the first weights of a model that has not been trained."""
 
     @abstractmethod
-    def stages(self, model: Model, batches: Batches, settings: Settings) -> list[Stage]:
+    def stages(self, model: FewShotModel, batches: Batches, settings: Settings) -> list[Stage]:
         """The stages in order, which together have all the run's episodes."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from toan.errors import InputError
-from toan.models import FewShotModel, Model
+from toan.models import FewShotModel
 from toan.training.batches import Batches, Crops
 from toan.training.objectives import AfterPretraining, Objective, Pretraining
 from toan.training.optimizer import MuonAdam
@@ -40,7 +40,7 @@ class Fast(short.ShortRecipe):
         val_every = max(1, (episodes - pretrain) // short.VALIDATIONS)
         return defaults | {"pretrain": pretrain, "val_every": val_every}
 
-    def stages(self, model: Model, batches: Batches, settings: Settings) -> list[Stage]:
+    def stages(self, model: FewShotModel, batches: Batches, settings: Settings) -> list[Stage]:
         first, second = _episodes_of_stages(settings)
         stages = []
         if settings.pretrain:
@@ -55,7 +55,7 @@ class Fast(short.ShortRecipe):
 
     def optimizer(self, objective: Objective, lr: float) -> MuonAdam:
         for_muon, slow = short.conv_block_weights(objective), set()
-        if isinstance(objective, AfterPretraining) and isinstance(objective.model, FewShotModel):
+        if isinstance(objective, AfterPretraining) and objective.model.has_encoder:
             slow = {*objective.model.encoder.parameters(), *short.fragile_weights(objective.model)}
         return MuonAdam(short.parameter_groups(objective.parameters(), lr, for_muon, slow), lr)
 
@@ -68,8 +68,8 @@ def _episodes_of_stages(settings: Settings) -> tuple[range, range]:
     return range(settings.pretrain), range(settings.pretrain, settings.episodes)
 
 
-def _pretrainable(model: Model) -> FewShotModel:
-    if not isinstance(model, FewShotModel):
+def _pretrainable(model: FewShotModel) -> FewShotModel:
+    if not model.has_encoder:
         raise InputError(
             "only a toan.FewShotModel has an encoder to pre-train, so leave out --pretrain"
         )

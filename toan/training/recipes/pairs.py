@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.models.transformer import PreNormLayer
 from toan.training.batches import Batches, Crops
 from toan.training.objectives import AllPairs, Objective
@@ -29,7 +29,7 @@ class Pairs(short.ShortRecipe):
     def defaults(self, given: Mapping[str, Any], start: Start) -> dict[str, Any]:
         return super().defaults(given, start) | {"multi_shot_weight": 1.0}
 
-    def stages(self, model: Model, batches: Batches, settings: Settings) -> list[Stage]:
+    def stages(self, model: FewShotModel, batches: Batches, settings: Settings) -> list[Stage]:
         objective = AllPairs(model, batches.sampler, settings.multi_shot_weight)
         small = medium = model.image_size
         # `all_pairs` takes maps of any side. A model's `logits` may take only those of its own.

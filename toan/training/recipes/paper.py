@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from toan.models import Model
+from toan.models import FewShotModel
 from toan.training.batches import Batches, Crops
 from toan.training.objectives import Episodes, Objective
 from toan.training.optimizer import MuonAdam
@@ -15,7 +15,7 @@ class Paper(Recipe):
     augments = False
     extendable = True
 
-    def stages(self, model: Model, batches: Batches, settings: Settings) -> list[Stage]:
+    def stages(self, model: FewShotModel, batches: Batches, settings: Settings) -> list[Stage]:
         batch = partial(batches.episode, crops=Crops(model.image_size, SMALLEST_EPISODE_CROP))
         return [Stage(range(settings.episodes), batch, Episodes(model, batches.sampler))]
 

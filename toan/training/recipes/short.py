@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from toan.models import MODELS, FewShotModel, Model, model_options
+from toan.models import MODELS, FewShotModel, model_options
 from toan.models.backbones import BACKBONES
 from toan.models.baselines.relationnet import RelationNet
 from toan.models.comparator import COMPARATOR_WIDTH, Comparator
@@ -60,8 +60,8 @@ class ShortRecipe(Recipe):
             return {"bilinear_dim": BILINEAR_DIM}
         return {}
 
-    def initialise(self, model: Model) -> None:
-        if isinstance(model, FewShotModel):
+    def initialise(self, model: FewShotModel) -> None:
+        if model.has_encoder:
             start_as_a_metric(model)
 
 
@@ -76,7 +76,7 @@ def warm_cosine(episode: int, episodes: range) -> float:
     return warmup * (1 + math.cos(math.pi * done / len(episodes))) / 2
 
 
-def shrunk_size(model: Model, scale: float) -> int:
+def shrunk_size(model: FewShotModel, scale: float) -> int:
     """`scale` times the model's image size, if its backbone is known to take other sizes."""
     if model.config.get("backbone") not in BACKBONES:
         return model.image_size
