@@ -1,6 +1,7 @@
 """Small pictures, folders and catalogs for the data tests."""
 
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,18 @@ def grey_tiff(bits, photometric, row):
     entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
     header = b"II*\0" + struct.pack("<I", 12) + row.ljust(4, b"\0")
     return header + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+def png_chunk(kind, content):
+    checksum = struct.pack(">I", zlib.crc32(kind + content))
+    return struct.pack(">I", len(content)) + kind + content + checksum
+
+
+def deep_colour_png(pixel):
+    """A PNG of one pixel with 16 bits a channel, which Pillow does not write."""
+    header = png_chunk(b"IHDR", struct.pack(">IIBB3x", 1, 1, 16, 2))
+    pixels = png_chunk(b"IDAT", zlib.compress(struct.pack(">x3H", *pixel)))
+    return b"\x89PNG\r\n\x1a\n" + header + pixels + png_chunk(b"IEND", b"")
 
 
 def class_folders(root, counts):

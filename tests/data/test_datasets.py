@@ -140,6 +140,18 @@ def test_copies_are_found_behind_a_random_transform():
 
 
 @pytest.mark.filterwarnings("error")
+def test_photos_whose_random_crop_hits_the_background_are_no_copies():
+    def on_white(image):
+        crop = np.array(image)
+        return np.full_like(crop, 255) if torch.rand(()) < 0.9 else crop
+
+    images = load(Birds(on_white))
+    assert images.counts == (2, 2, 2, 2)
+    assert (images.images == 255).all((1, 2, 3)).sum() > 4
+    assert images.recognise(images.marks()) == {name: name for name in NAMES}
+
+
+@pytest.mark.filterwarnings("error")
 def test_generated_images_are_no_copies():
     assert load(Birds(lambda _: torch.rand(3, 8, 8))).counts == (2, 2, 2, 2)
 

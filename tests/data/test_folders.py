@@ -1,12 +1,14 @@
 """Links, accents and unlistable folders among the class folders."""
 
 import os
+import re
+import sys
 import unicodedata
 
 import pytest
 
 from tests.data.samples import class_folders, noise, save
-from toan.data import list_classes, list_images, load_images, open_dataset, resolve_split
+from toan.data import formats, list_classes, list_images, load_images, open_dataset, resolve_split
 from toan.errors import InputError
 
 CLEAN = {"crow": ["000.png"], "wren": ["000.png", "001.png"]}
@@ -89,6 +91,29 @@ def test_a_folder_that_cannot_be_listed_loses_no_other(root, monkeypatch):
     assert list(map(str, errors)) == [f"cannot list the folder {root / 'crow'}: Permission denied"]
     with pytest.raises(InputError, match="crow: Permission denied"):
         list_images(root)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "start", "remedy"),
+    [
+        (".jxl", b"\xff\x0a", "JPEG XL is not read: convert it"),
+        (".HIF", b"\0\0\0\x18ftypheix", "pip install pillow-heif"),
+        (".CR3", b"\0\0\0\x18ftypcrx ", "camera raw files are not read: export"),
+        (".psd", b"8BPS", "psd files are not read: convert them"),
+    ],
+)
+def test_photos_in_other_formats_are_counted(root, monkeypatch, suffix, start, remedy):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setattr(formats, "_formats", formats._formats.__wrapped__)
+    for name in ("crow/a", "wren/b"):
+        (root / name).with_suffix(suffix).write_bytes(start + bytes(99))
+    (root / "crow/clip.mp4").write_bytes(b"\0\0\0\x18ftypmp42")
+    message = rf"left out 2 photos in .*birds \('crow/a{suffix}', 'wren/b{suffix}'\).*{remedy}"
+    with pytest.warns(UserWarning, match=message):
+        assert names(root) == CLEAN
+    errors = []
+    assert len(list_images(root, errors.append)) == 3
+    assert len(errors) == 1 and re.search(message, str(errors[0]))
 
 
 def accented(root, form):

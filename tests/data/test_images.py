@@ -1,5 +1,6 @@
 import struct
 import sys
+import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,8 +10,16 @@ import torch
 from numpy.testing import assert_array_equal
 from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin, features
 
-from tests.data.samples import grey_tiff, noise, save, squashed
-from toan.data import as_float, images, list_classes, list_images, read_image
+from tests.data.samples import (
+    deep_colour_png,
+    grey_tiff,
+    icc_profile,
+    noise,
+    png_chunk,
+    save,
+    squashed,
+)
+from toan.data import as_float, formats, list_classes, list_images, read_image
 from toan.errors import InputError
 
 SIZE = 12
@@ -96,14 +105,31 @@ def test_a_jpeg_reads_like_a_png_of_its_pixels(tmp_path):
     assert_array_equal(read_image(jpeg, SIZE), read_image(png, SIZE))
 
 
-def test_dark_16_bit_grey_stays_dark(tmp_path):
-    path = save(Image.fromarray(np.full((4, 4), 200, np.uint16)), tmp_path / "night.png")
-    assert (read_image(path, 2) == 1).all()
+@pytest.mark.parametrize("format", ["PNG", "TIFF", "PPM"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_fewer_bits_in_a_16_bit_file_read_like_the_8_bit_picture(tmp_path, format, bits):
+    values = np.rint(np.asarray(GREY) * ((2**bits - 1) / 255))
+    stored = Image.fromarray(values.astype(np.int32 if format == "PPM" else np.uint16))
+    path = save(stored, tmp_path / "frame", format)
+    assert_array_equal(read_image(path, SIZE), squashed(GREY, SIZE))
 
 
-@pytest.mark.parametrize(
-    ("largest", "value", "level"), [(65535, 200, 1), (65535, 1, 0), (4095, 8, 0), (1023, 1023, 255)]
-)
+def test_a_dark_part_of_a_16_bit_picture_stays_dark(tmp_path):
+    path = save(Image.fromarray(np.array([[200, 16384]], np.uint16)), tmp_path / "night.png")
+    assert read_image(path, 2)[0, :, 0].tolist() == [1, 64]
+    assert (read_image(path, 2, box=(0, 0, 1, 1)) == 1).all()
+
+
+def test_12_bit_colour_in_a_16_bit_file_is_refused(tmp_path):
+    path = tmp_path / "frame.png"
+    path.write_bytes(deep_colour_png((4096, 512, 0)))
+    assert read_image(path, 1).tolist() == [[[16, 2, 0]]]
+    path.write_bytes(deep_colour_png((4095, 512, 0)))
+    with pytest.raises(InputError, match=r"frame\.png: it has 16-bit colour but uses 12 bits"):
+        read_image(path, 1)
+
+
+@pytest.mark.parametrize(("largest", "value", "level"), [(4095, 8, 0), (1023, 1023, 255)])
 def test_a_pgm_is_as_bright_as_its_header_says(tmp_path, largest, value, level):
     (tmp_path / "a.pgm").write_bytes(b"P5 2 2 %d " % largest + struct.pack(">H", value) * 4)
     assert (read_image(tmp_path / "a.pgm", 2) == level).all()
@@ -121,9 +147,9 @@ def test_a_tiff_is_as_bright_as_its_header_says(tmp_path, bits, photometric, row
 
 
 def test_the_clear_level_of_16_bit_grey_is_laid_on_white(tmp_path):
-    image = Image.fromarray(np.array([[300, 301]] * 2, np.uint16))
+    image = Image.fromarray(np.array([[300, 16384]] * 2, np.uint16))
     path = save(image, tmp_path / "a.png", transparency=300)
-    assert read_image(path, 2)[0, :, 0].tolist() == [255, 1]
+    assert read_image(path, 2)[0, :, 0].tolist() == [255, 64]
 
 
 @pytest.mark.parametrize("convert", [lambda x: x, lambda x: x / 255, lambda x: x.double() / 255])
@@ -211,7 +237,7 @@ def test_heic_with_a_rotation(tmp_path):
 @pytest.mark.parametrize("name", ["IMG_1.HEIC", "IMG_1.jpg"])
 def test_heic_without_the_extra_names_it(tmp_path, monkeypatch, name):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    monkeypatch.setattr(images, "_formats", images._formats.__wrapped__)
+    monkeypatch.setattr(formats, "_formats", formats._formats.__wrapped__)
     (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
     with pytest.raises(InputError, match=rf"{name}.*pip install pillow-heif"):
         read_image(tmp_path / name, SIZE)
@@ -286,6 +312,62 @@ def test_pillows_own_limit_is_put_back(tmp_path, monkeypatch):
     assert Image.MAX_IMAGE_PIXELS == 10
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_cut_file_is_refused_whatever_another_library_told_pillow(tmp_path, monkeypatch, format):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    path = save(noise(), tmp_path / "cut", format)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(InputError, match="truncated"):
+        read_image(path, SIZE)
+    assert ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+def test_reading_does_not_make_python_repeat_its_warnings():
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            read_image(COLOUR, SIZE)
+            warnings.warn("shown once", stacklevel=1)
+    assert len(said) == 1
+
+
+def test_a_png_with_large_metadata(tmp_path):
+    profile = icc_profile(1)
+    (history := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "x" * 2**21, zip=True)
+    small = save(GREY, tmp_path / "small.png", icc_profile=profile)
+    large = save(GREY, tmp_path / "large.png", icc_profile=profile + bytes(2**21), pnginfo=history)
+    assert_array_equal(read_image(large, SIZE), read_image(small, SIZE))
+    assert read_image(large, SIZE).mean() > np.mean(GREY) + 20  # the profile was applied
+
+
+def with_curve(path, format, code):
+    """A photo that states this transfer curve of ITU-T H.273."""
+    if format == "HEIF":
+        heif = pytest.importorskip("pillow_heif").from_pillow(gradient())
+        heif.save(path, quality=95, save_nclx_profile=True, transfer_characteristics=code)
+        return path
+    if format == "AVIF" and "avif" not in features.get_supported_modules():
+        pytest.skip("this Pillow has no AVIF")
+    content = save(gradient(), path, format, quality=95).read_bytes()
+    if format == "PNG":
+        path.write_bytes(content[:33] + png_chunk(b"cICP", bytes([1, code, 0, 1])) + content[33:])
+    else:
+        at = content.index(b"colrnclx") + 11
+        path.write_bytes(content[:at] + bytes([code]) + content[at + 1 :])
+    return path
+
+
+@pytest.mark.parametrize("format", ["HEIF", "AVIF", "PNG"])
+def test_an_hdr_photo_is_refused_by_name(tmp_path, format):
+    assert_near(read_image(with_curve(tmp_path / "srgb", format, 13), SIZE), gradient())
+    for code, name in ((16, "PQ"), (18, "HLG")):
+        path = with_curve(tmp_path / name, format, code)
+        with Image.open(path) as opened:
+            for source in (path, opened):
+                with pytest.raises(InputError, match=rf"an HDR photo \({name}\).* export it"):
+                    read_image(source, SIZE)
+
+
 @pytest.mark.parametrize(
     ("box", "inside"), [((4.5, 2, 20, 9.5), (4, 2, 20, 10)), ((-3, 8, 99, 99), (0, 8, 32, 24))]
 )
@@ -301,7 +383,7 @@ def test_a_box_outside_the_image_is_refused():
 @pytest.mark.filterwarnings("error")
 def test_junk_is_ignored(tmp_path):
     junk = [".hidden.png", "._b.jpg", "Thumbs.db", ".ipynb_checkpoints/b-checkpoint.png"]
-    junk += ["__MACOSX/b.jpg", "@eaDir/b.jpg/thumb.jpg", "b.NEF"]
+    junk += ["__MACOSX/b.jpg", "@eaDir/b.jpg/thumb.jpg", "b.NEF", "b.NRW"]
     for name in [*junk, "b.jpg", "a/2.png", "a/1.png"]:
         save(COLOUR, tmp_path / name, "TIFF")
     (tmp_path / "notes.txt").write_text("BMW photos from May")

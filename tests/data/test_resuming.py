@@ -79,7 +79,7 @@ def test_plain_files_have_the_fingerprint_that_they_had(tmp_path):
     assert resume(write(tmp_path), CLEAN, reader=1).fingerprint == CLEAN
 
 
-@pytest.mark.parametrize("reader", [1, READER])
+@pytest.mark.parametrize("reader", [1, 2, READER])
 def test_other_images_are_refused(tmp_path, reader):
     grey(99, write(tmp_path) / "a/f.png")
     with pytest.raises(InputError, match="not the ones that the run began with"):
@@ -95,6 +95,14 @@ def test_an_old_run_goes_on_with_the_right_pixels_and_says_so(tmp_path, change):
         resume(tmp_path, fingerprint, reader=1)
     with pytest.raises(InputError, match="not the ones that the run began with"):
         resume(tmp_path, fingerprint, READER)
+
+
+def test_a_run_of_reader_2_goes_on_only_where_its_files_are_now_read_differently(tmp_path):
+    with pytest.raises(InputError, match="not the ones that the run began with"):
+        resume(write(tmp_path, "profile"), CLEAN, reader=2)
+    save(Image.new("I;16", (2, 2), 4095), tmp_path / "a/i.png")
+    with pytest.warns(UserWarning, match=r"i\.png is deep grey\. It goes on"):
+        assert (resume(tmp_path, CLEAN, reader=2).images[3] == 255).all()
 
 
 def test_an_old_run_finds_classes_that_had_only_numbers_then():

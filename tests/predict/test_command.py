@@ -19,7 +19,7 @@ from tests.data.samples import noise, save
 from tests.data.test_images import COLOUR, GREY, LOSSLESS, gradient, orientation
 from toan import Classifier
 from toan.cli import main
-from toan.data import images
+from toan.data import formats
 
 NAMES = ["007", "=SUM(A1)", "+1", "@me", "[red]", "$x$", "鳥 (冬)", 'a, "b"', "x\x1b[2J\ny"]
 
@@ -110,7 +110,7 @@ def test_heic_scores_as_its_pixels(predict, tmp_path):
 
 def test_heic_without_the_extra_names_it(predict, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    monkeypatch.setattr(images, "_formats", images._formats.__wrapped__)
+    monkeypatch.setattr(formats, "_formats", formats._formats.__wrapped__)
     (tmp_path / "IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
     result = predict(tmp_path, "--json")
     assert (result.status, json.loads(result.out)) == (1, [])

@@ -1,10 +1,10 @@
-"""From any of Pillow's modes, with any colour profile, to 8-bit sRGB."""
+"""From any of Pillow's 8-bit modes, with any colour profile, to sRGB."""
 
 import functools
 import io
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import Image, ImageCms
 
 PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}  # an ICC colour space's Pillow mode
 
@@ -54,26 +54,3 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = Image.new("RGB", image.size, "white")
         image.paste(rgba, mask=rgba)
     return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def stated_levels(image: Image.Image) -> tuple[int | None, bool]:
-    """Deep grey's largest value, where the file states it, and whether 0 is white."""
-    tags = getattr(image, "tag_v2", {})
-    inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == 0
-    if image.mode.startswith("I;16"):
-        return 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1, inverted
-    # Pillow scales a PGM of any depth to 16 bits; before 10.3 a 16-bit PNG has this mode too.
-    return (65535 if image.mode == "I" and image.format in ("PPM", "PNG") else None), inverted
-
-
-def to_8_bit(image: Image.Image, largest: int | None, inverted: bool) -> Image.Image:
-    """Scale deep grey, which Pillow's own conversion would clip at 255."""
-    values = np.asarray(image)
-    low, high = values.min(), values.max()
-    if not 0 <= low <= high <= 65535:
-        raise ValueError(f"its values run from {low} to {high}; scale them to 8 or 16 bits")
-    largest = largest or next(level for level in (1, 255, 65535) if high <= level)
-    grey = np.rint(values * np.float32(255 / largest)).astype(np.uint8)
-    if (clear := image.info.get("transparency")) is not None:
-        grey[values == clear] = 255
-    return Image.fromarray(255 - grey if inverted else grey)

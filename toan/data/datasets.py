@@ -3,6 +3,7 @@
 import math
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from torch import Tensor
 from toan.data.entries import Entry, Item, LabelledImage, Photo, image_of, label_of, pixel_digest
 from toan.data.generators import next_numbers, seeded
 from toan.data.images import Source, read_image
+from toan.data.wrappers import source_of
 from toan.errors import InputError
 from toan.files import user_path
 from toan.runtime.console import progress_bar
@@ -48,7 +50,7 @@ def list_dataset(dataset: Any) -> list[LabelledImage]:
     elif any(each.has_random_label for each in listed):
         entries = items  # a fresh draw could be of another class, so each item keeps its first
     else:
-        entries = _mark_generated([each.entry for each in listed], labels)
+        entries = _without_doubtful_copies([each.entry for each in listed])
     return list(map(LabelledImage, entries, labels))
 
 
@@ -66,7 +68,7 @@ def _list_item(item: Item) -> _Listed:
         is_random = next_numbers() != undisturbed
     image, label = image_of(row, item), label_of(row, item)
     if is_random:
-        # Under one seed, copies of an image get the same flip or crop, and so stay copies.
+        # Under one seed, copies of an image get the same flip or crop.
         row = item.row(SHARED_SEED)
         entry = replace(item, content=_content(image_of(row, item)), random=True)
         return _Listed(entry, label, has_random_label=label_of(row, item) != label)
@@ -82,16 +84,29 @@ def _content(image: Source) -> bytes | None:
         return None
 
 
-def _mark_generated(entries: list[Entry], labels: Sequence[Any]) -> list[Entry]:
-    """Where the seed alone makes each class's images, as `torch.rand` does, they are no copies."""
-    contents = set()
-    for entry, label in zip(entries, labels, strict=True):
-        if not (isinstance(entry, Item) and entry.random):
-            return entries
-        contents.add((repr(label), entry.content))
-    if len(contents) > len(set(map(repr, labels))):
-        return entries
-    return [replace(entry, content=None) for entry in entries if isinstance(entry, Item)]
+def _without_doubtful_copies(entries: list[Entry]) -> list[Entry]:
+    """A random item keeps its `content` only if all the items that share it have its source.
+
+    An equal draw proves nothing: a crop of two different photos may hit the plain background of
+    both, and `torch.rand` makes every image from the seed alone.
+    """
+    alike = defaultdict(list)
+    for entry in entries:
+        if isinstance(entry, Item) and entry.content:
+            alike[entry.content].append(entry)
+    result = list(entries)
+    for items in alike.values():
+        drawn = [item for item in items if item.random]
+        if drawn and len(items) > 1 and not _have_one_source(items):
+            for item in drawn:
+                result[item.position] = replace(item, content=None)
+    return result
+
+
+def _have_one_source(items: Sequence[Item]) -> bool:
+    first, *others = items
+    source = source_of(first.dataset, first.position)
+    return all(source_of(item.dataset, item.position) == source for item in others)
 
 
 def _is_scaled_twice(image: Source) -> bool:

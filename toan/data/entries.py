@@ -86,7 +86,11 @@ class Item:
         return _read(self.source(seed), size, self)
 
     def digest(self, pixels: Pixels) -> bytes:
-        return self.content if self.random and self.content else pixel_digest(pixels)
+        if not self.random:
+            return pixel_digest(pixels)
+        # With the position, since another photo may give the same pixels in one draw.
+        own = hashlib.sha256(f"{self.position}:".encode() + pixels.tobytes())
+        return self.content or own.digest()[:DIGEST_BYTES]
 
     def __str__(self) -> str:
         return f"item {self.position} of the {type(self.dataset).__name__}"

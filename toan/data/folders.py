@@ -2,11 +2,12 @@
 
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from toan.data.images import SUFFIXES, is_image
-from toan.data.names import canonical, compose_accents
+from toan.data.formats import SUFFIXES, is_image, is_raw, why_unsupported
+from toan.data.names import canonical, compose_accents, name_some
 from toan.errors import InputError
 
 OnError = Callable[[InputError], object] | None
@@ -21,9 +22,13 @@ def list_images(folder: str | os.PathLike[str], on_error: OnError = None) -> lis
     """Return the images in a folder and its subfolders, sorted, without hidden files and junk.
 
     With `on_error`, a folder that cannot be listed is reported to it, and the rest is returned.
+    Photos in formats that aren't read are counted in an error for it, or else in a warning.
     """
     folder = Path(folder)
-    return list(_Walk(folder, {_real(folder): folder}, on_error).images(folder, folder))
+    walk = _Walk(folder, {_real(folder): folder}, on_error)
+    images = list(walk.images(folder, folder))
+    walk.report_unsupported()
+    return images
 
 
 def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
@@ -56,6 +61,7 @@ def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
                 stacklevel=2,
             )
         classes.setdefault(name, []).extend(walk.images(path, path))
+    walk.report_unsupported()
     return classes
 
 
@@ -78,13 +84,14 @@ class _Walk:
     """Visits each real folder once, on behalf of the class that it belongs to."""
 
     def __init__(self, root: Path, owners: dict[Path, Path], on_error: OnError) -> None:
-        self.on_error = on_error
+        self.root, self.on_error = root, on_error
         self.owners = owners  # a class's real folder -> its path in root
         # A link to one of these would take in the whole data set.
         self.above = {_real(root), *_real(root).parents}
         for real in owners:
             self.above.update(real.parents)
         self.visited: dict[Path, Path] = {}  # a real folder -> the path by which it was reached
+        self.unsupported: dict[str, list[str]] = defaultdict(list)  # a reason -> photos in root
 
     def images(self, folder: Path, owner: Path) -> Iterator[Path]:
         if not self._enters(folder, owner):
@@ -96,12 +103,30 @@ class _Walk:
                 raise
             self.on_error(error)
             return
+        images, others = [], []
         for entry in entries:
             path = folder / entry.name
             if _may_be_folder(entry):
                 yield from self.images(path, owner)
             elif path.suffix.lower() in SUFFIXES or (os.path.isfile(path) and is_image(path)):
+                images.append(path)
                 yield path
+            elif os.path.isfile(path):
+                others.append(path)
+        stems = {path.stem for path in images}
+        for path in others:
+            has_its_jpeg = is_raw(path) and path.stem in stems  # cameras write the two together
+            if not has_its_jpeg and (reason := why_unsupported(path)):
+                self.unsupported[reason].append(str(path.relative_to(self.root)))
+
+    def report_unsupported(self) -> None:
+        for reason, names in self.unsupported.items():
+            count = "1 photo" if len(names) == 1 else f"{len(names):,} photos"
+            message = f"left out {count} in {self.root} ({name_some(names)}), because {reason}"
+            if self.on_error is None:
+                warnings.warn(message, stacklevel=3)
+            else:
+                self.on_error(InputError(message))
 
     def _enters(self, folder: Path, owner: Path) -> bool:
         """Whether the class `owner` gets this folder's images. A warning names any loss."""

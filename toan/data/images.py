@@ -1,44 +1,31 @@
 """The one image reader, for training and prediction alike."""
 
-import functools
 import io
 import math
 import os
-import threading
-import warnings
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image
 
-from toan.data import colour, jpeg
+from toan.data import colour, depth, jpeg
+from toan.data.formats import MAX_PIXELS, open_image, reading
 from toan.errors import InputError
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom, in the file's stored pixels
 Pixels = NDArray[np.uint8]
 Source = str | os.PathLike[str] | Image.Image | torch.Tensor | NDArray[Any]
 
-READER = 2  # raise it when the same files give other images. Runs record it
+READER = 3  # raise it when the same files give other images. Runs record it
 
-MAX_PIXELS = 250_000_000  # a phone's "200 megapixels" is 16320 x 12240
 # A JPEG is decoded at 1/2, 1/4 or 1/8 scale while its shorter side stays this long, which saves
 # most of the 800 MB that 200 megapixels take and leaves ordinary photos untouched.
 DRAFT_SIDE = 2048
 ROUNDING = 1e-3  # how far past [0, 1] an earlier resize or colour transform may leave a float
-
-# Photo formats only: Pillow's other plug-ins claim data files, and one of them runs Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000", "HEIF")
-SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
-SUFFIXES |= {".ppm", ".pgm", ".jp2", ".heic", ".heif"}
-# Camera raw files pass for TIFFs, but Pillow sees only a thumbnail of the JPEG beside them.
-RAW_SUFFIXES = {".arw", ".cr2", ".dng", ".nef", ".pef"}
-HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1")
 
 # ImageOps.exif_transpose also rewrites the EXIF block, which fails on some cameras' tags.
 UPRIGHT = {
@@ -50,35 +37,6 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-
-class _OwnPixelLimit:
-    """Sets Pillow's process-wide pixel limit to ours for as long as any thread is reading.
-
-    Only Pillow can refuse in time, as some decoders allocate while a file is being opened.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._readers = 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if self._readers == 0:
-                # Pillow warns past its limit, and refuses past twice that.
-                self._saved, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2
-                ours = f".* limit of {MAX_PIXELS // 2} pixels"
-                warnings.filterwarnings("ignore", ours, Image.DecompressionBombWarning)
-            self._readers += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._readers -= 1
-            if self._readers == 0:
-                Image.MAX_IMAGE_PIXELS = self._saved
-
-
-_own_pixel_limit = _OwnPixelLimit()
 
 
 def read_image(
@@ -97,7 +55,7 @@ def read_image(
         tensor = (tensor * 255).round().byte() if tensor.is_floating_point() else tensor
         source = Image.fromarray(tensor.movedim(0, -1).contiguous().numpy())
     if isinstance(source, Image.Image):
-        with _reading(getattr(source, "filename", "") or "a PIL image"):
+        with reading(getattr(source, "filename", "") or "a PIL image"):
             return _decode(source, size, box)
     if not isinstance(source, str | os.PathLike):
         raise InputError(
@@ -181,76 +139,23 @@ def as_float(images: Pixels | torch.Tensor) -> torch.Tensor:
     return floats.div_(255).movedim(-1, -3)
 
 
-def is_image(path: Path) -> bool:
-    """Whether a file holds a photo, whatever it is called."""
-    try:
-        with open_image(path):
-            return path.suffix.lower() not in RAW_SUFFIXES
-    except InputError as error:
-        # A photo past the size limit is listed, so that the user gets an error and not a gap.
-        return isinstance(error.__cause__, Image.DecompressionBombError)
-
-
-@contextmanager
-def open_image(path: Path) -> Iterator[Image.Image]:
-    """Whatever goes wrong with the file inside the block is an InputError that names it."""
-    with _reading(path), _open(path) as image:
-        yield image
-
-
-@contextmanager
-def _reading(name: object) -> Iterator[None]:
-    try:
-        with _own_pixel_limit:
-            yield
-    except (InputError, MemoryError):
-        raise
-    except Image.DecompressionBombError as error:
-        raise InputError(
-            f"cannot read {name}: it is past the limit of {MAX_PIXELS // 10**6} megapixels; "
-            "scale it down"
-        ) from error
-    except Exception as error:  # Pillow's decoders raise a dozen types on damaged files.
-        reason = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
-        raise InputError(f"cannot read {name}: {reason}") from error
-
-
-@functools.cache
-def _formats() -> tuple[str, ...]:
-    Image.init()
-    try:
-        import pillow_heif
-    except ImportError:
-        return tuple(name for name in FORMATS if name in Image.OPEN and name != "HEIF")
-    pillow_heif.register_heif_opener()
-    return tuple(name for name in FORMATS if name in Image.OPEN)
-
-
-def _open(path: Path) -> Image.Image:
-    try:
-        return Image.open(path, formats=_formats())
-    except UnidentifiedImageError:
-        with path.open("rb") as file:
-            is_heic = file.read(12)[4:].startswith(HEIC_BRANDS)
-        if is_heic and "HEIF" not in _formats():
-            raise ValueError("HEIC needs pillow-heif: pip install pillow-heif") from None
-        raise ValueError(f"it is damaged, or not one of {', '.join(_formats())}") from None
-
-
 def _decode(image: Image.Image, size: int, box: Box | None, draft: bool = False) -> Pixels:
     if image.width * image.height > MAX_PIXELS:  # the caller opened it, under another limit
         raise Image.DecompressionBombError
     if draft:
         image.draft(None, (max(DRAFT_SIDE, size),) * 2)
+    depth.refuse_hdr(image)
+    white, is_deep_colour = depth.stated_white(image), depth.is_deep_colour(image)
     _load(image)  # before the orientation is read: the TIFF decoder applies it and drops the tag
-    turn, levels = UPRIGHT.get(_orientation(image)), colour.stated_levels(image)
-    transform = colour.transform_to_srgb(image)
+    if is_deep_colour:
+        depth.refuse_dark_colour(image)
+    turn, transform = UPRIGHT.get(_orientation(image)), colour.transform_to_srgb(image)
+    if depth.is_deep_grey(image):
+        image = depth.to_8_bit(image, white)
     if box is not None:
         image = _crop(image, box)
     if turn is not None:
         image = image.transpose(turn)
-    if image.mode.startswith(("I", "F")):
-        image = colour.to_8_bit(image, *levels)
     return np.array(colour.squash_to_srgb(image, size, transform))
 
 

@@ -15,7 +15,7 @@ from toan.data.class_names import name_labels
 from toan.data.datasets import list_dataset
 from toan.data.entries import Entry, InMemory, Item, LabelledImage, Photo, label_of, plain_label
 from toan.data.folders import visible
-from toan.data.images import SUFFIXES
+from toan.data.formats import SUFFIXES
 from toan.data.layouts import open_folder, refuse_crop
 from toan.data.listings import PART_NAMES
 from toan.data.names import ByName, canonical, name_some

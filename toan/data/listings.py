@@ -8,7 +8,7 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from toan.data.folders import visible
-from toan.data.images import SUFFIXES
+from toan.data.formats import SUFFIXES
 from toan.errors import InputError
 
 PARTS = ("train", "val", "test")
@@ -84,11 +84,24 @@ def _csv_rows(file: Path, text: str) -> list[Row]:
             f"{file} starts with {','.join(table[0][1])!r}; expected the header 'filename,label' "
             "or 'class_name,image_name'"
         )
-    rows = []
+    rows, label_column = [], header.index(label)
+    # A spreadsheet pads the header to the widest row, so only the named columns count.
+    width = max(column for column, name in enumerate(header, start=1) if name)
+    shortest = min((len(row) for _, row in table[1:]), default=0)
     for line, row in table[1:]:
+        # Where columns follow the label, a part of it may push a blank one past the end.
+        is_pushed = label_column < width - 1 and len(row) > max(len(header), shortest)
+        if is_pushed or "".join(row[width:]).strip():
+            raise InputError(
+                f"{file}, line {line}, has more cells than the header has names: "
+                f"{delimiter.join(row)!r}. Put double quotes around a name that holds "
+                f"{delimiter!r}, or give every column a name"
+            )
         cells = {name: cell.strip() for name, cell in zip(header, row, strict=False) if name}
         if not cells.get(label):
             raise InputError(f"{file}, line {line}, has no {label}")
+        if "\n" in cells[label]:
+            raise InputError(f"{file} has a {label} that runs on to line {line}; close its quote")
         rows.append(Row(cells[label], cells.get(image, "")))
     return rows
 

@@ -1,6 +1,7 @@
 """Follows an item through PyTorch's Subset, ConcatDataset and StackDataset to its own Dataset."""
 
 import bisect
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -47,3 +48,14 @@ def file_of(dataset: Any, position: int) -> Path | None:
     if reader_module == "torchvision.datasets.folder" and are_plain(wrappers):
         return Path(innermost.samples[position][0])
     return None
+
+
+def source_of(dataset: Any, position: int) -> object:
+    """A value that is equal for two items only if they are known to be made from one image."""
+    if file := file_of(dataset, position):
+        return hashlib.sha256(file.read_bytes()).digest()
+    (*wrappers, innermost), inner_position = unwrap(dataset, position)
+    # Through a StackDataset, `unwrap` follows the label and not the image.
+    if are_plain(wrappers) and not any(isinstance(each, StackDataset) for each in wrappers):
+        return id(innermost), inner_position
+    return id(dataset), position
