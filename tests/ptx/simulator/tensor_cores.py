@@ -64,18 +64,22 @@ def _described(threads, descriptor, length, kind, transposed):
 
     It is stored in tiles of 8 lines, each as wide as the swizzle, whose 16-byte pieces are permuted
     by the line's number. A line runs along the depth, or along the length if `transposed`.
+    Without a swizzle a line is one such piece.
     """
     start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
-    width = {1: 128, 2: 64, 3: 32}.get(descriptor >> 62)
-    if width is None or descriptor >> 49 & 7:
-        raise NotImplementedError("a wgmma operand without a swizzle, or with a base offset")
+    width = (16, 128, 64, 32)[descriptor >> 62]
+    if width > 16 and descriptor >> 49 & 7:
+        raise NotImplementedError("a swizzled wgmma operand with a base offset")
     size = _size(kind)
     along, deep = np.ogrid[:length, : DEPTH_BYTES // size]
     if transposed:
+        if width == 16:  # the two offsets then trade places
+            leading, stride = stride, leading
         tile, byte = divmod(along * size, width)
         addresses = start + tile * leading + deep // 8 * stride + deep % 8 * width + byte
     else:
-        addresses = start + along // 8 * stride + along % 8 * width + deep * size
+        tile, byte = divmod(deep * size, width)
+        addresses = start + tile * leading + along // 8 * stride + along % 8 * width + byte
     addresses ^= addresses // 128 % (width // 16) * 16
     index = threads.shared.span(addresses.ravel(), size)
     data = threads.shared.read(index, SEVERAL)
