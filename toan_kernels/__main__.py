@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from toan_kernels import tomm_distance, tomm_gpbp
-from toan_kernels.backends.select import FAST, Backend, package, why_not
+from toan_kernels.backends.select import FAST, Backend, why_not
 
 OUTPUT_BOUND, GRADIENT_BOUND = 1e-5, 1e-4  # relative L2 error of float32 against float64
 SHAPES = {
@@ -70,7 +70,9 @@ def _check(backend: Backend, device: torch.device, expected: list[list[Tensor]])
 
 def _hardware(backend: Backend, device: torch.device) -> str:
     if backend == "cpu":
-        return f"the CPU ({package('cpu.runtime').instruction_set()})"
+        from toan_kernels.backends import cpu
+
+        return f"the CPU ({cpu.instruction_set()})"
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return "the interpreter" if backend == "triton" else f"the {device.type.upper()}"

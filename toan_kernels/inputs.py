@@ -1,39 +1,41 @@
-"""Each op's checked inputs as one value, which every back end takes.
+"""Each op's checked inputs as one value, a *record*, which every back end takes.
 
-Tensors have channels last, and one device and type unless a comment says otherwise. B is a call's
-leading axes flattened, and n and m are the positions of a query and a support. A field's name is
-also that of its argument in the custom op.
+Tensors have channels as their last axis, and one device and type unless a comment says otherwise.
+B is a call's leading axes flattened, and n and m are the positions of a query and a support.
 """
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+X = TypeVar("X", bound=tuple[Any, ...])  # any of these records
 
 
 class Attention(NamedTuple):
     """`tomm` → [B, P, C, n, c].
 
-    The supports are sorted by class, and class t owns offsets[t] to offsets[t + 1]. Unchecked
-    labels can leave a class empty or a support without a class; neither may index out of bounds.
+    The supports are sorted by class. Each class has `shots` of them, or with labels class t owns
+    offsets[t] to offsets[t + 1]. Unchecked labels can leave a class empty or a support without a
+    class; neither may index out of bounds.
     """
 
     query: Tensor  # [B, P, n, d]
     key: Tensor  # [B, S, m, d]
     value: Tensor  # [B, S, m, c]
-    offsets: Tensor  # int32 [C + 1]
+    offsets: Tensor | None  # int32 [C + 1], with labels
     key_mask: Tensor | None  # bool [B, S, m]
     seed: Tensor | None  # int64 [2], with dropout: see `reference.kept`
-    shots: int  # K; 0 where only `offsets` tells
+    shots: int  # K; 0 with labels
     joint: bool
     scale: float
     dropout_p: float
-    keep: bool = False  # the cpu back end saves the attention weights for its backward pass
 
     @property
     def ways(self) -> int:
-        return self.offsets.shape[0] - 1
+        return _ways(self)
 
 
 class Distance(NamedTuple):
@@ -53,7 +55,7 @@ class Search(NamedTuple):
 
     query: Tensor  # these five are as in `Attention`
     key: Tensor
-    offsets: Tensor
+    offsets: Tensor | None
     key_mask: Tensor | None
     shots: int
     k: int
@@ -61,7 +63,7 @@ class Search(NamedTuple):
 
     @property
     def ways(self) -> int:
-        return self.offsets.shape[0] - 1
+        return _ways(self)
 
 
 class Bilinear(NamedTuple):
@@ -103,7 +105,18 @@ class Conv(NamedTuple):
     pool: bool = False
 
 
+class Stem(NamedTuple):
+    """An encoder's first block: an unpadded `Conv` of RGB images, with the pool."""
+
+    images: Tensor  # [N, h, w, 3]; the kernels give no gradient for them
+    weight: Tensor
+    bias: Tensor
+    slope: float
+
+
 class Activation(NamedTuple):
+    """LeakyReLU and an optional 2×2 max-pool."""
+
     maps: Tensor
     slope: float
     pool: bool
@@ -155,16 +168,71 @@ class MomentsGradient(NamedTuple):
     offset: Tensor
 
 
+OPS: dict[type, str] = {
+    Attention: "tomm",
+    Distance: "tomm_distance",
+    Search: "nearest",
+    Relation: "gpbp",
+    AlignedRelation: "tomm_gpbp",
+    Conv: "conv",
+    Stem: "stem",
+    Activation: "activate",
+    Normalisation: "normalise",
+    Folding: "fold",
+    Images: "stem_moments",
+    Rows: "moments",
+    MomentsGradient: "moments_gradient",
+}
+
+
+def _ways(x: Attention | Search) -> int:
+    return x.key.shape[1] // x.shots if x.offsets is None else x.offsets.shape[0] - 1
+
+
+def values_of(x: tuple[Any, ...]) -> list[Any]:
+    """A record's fields in order, with the fields of a record in its place."""
+    values = []
+    for value in x:
+        values += values_of(value) if isinstance(value, tuple) else [value]
+    return values
+
+
+def tensors_of(x: tuple[Any, ...]) -> list[Tensor]:
+    return [value for value in values_of(x) if isinstance(value, Tensor)]
+
+
+def map_tensors(x: X, change: Callable[[Tensor], Tensor]) -> X:
+    """The record with `change(tensor)` in place of each of `tensors_of`."""
+    values = []
+    for value in x:
+        if isinstance(value, Tensor):
+            value = change(value)
+        elif isinstance(value, tuple):
+            value = map_tensors(value, change)
+        values.append(value)
+    return type(x)(*values)
+
+
+def copy_tensors(x: X, copy: Callable[[Tensor], Tensor]) -> X:
+    """As `map_tensors`, but a tensor that is two of the fields, as key and value often are, is
+    copied once."""
+    copies: list[tuple[Tensor, Tensor]] = []
+
+    def copy_once(tensor: Tensor) -> Tensor:
+        for original, copied in copies:
+            if original is tensor:
+                return copied
+        copies.append((tensor, copy(tensor)))
+        return copies[-1][1]
+
+    return map_tensors(x, copy_once)
+
+
 def first_tensor(x: Any) -> Tensor:
     """A record's first tensor, which sets the device and the type of its call."""
     while not isinstance(x, Tensor):
         x = x[0]
     return x
-
-
-def contiguous(*tensors: Tensor | None) -> list[Any]:
-    """The kernels need this, and autograd and compilers may hand over tensors of any strides."""
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:

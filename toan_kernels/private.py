@@ -12,11 +12,15 @@ from torch import Tensor, nn
 from torch._C import DispatchKey
 from torch.autograd import forward_ad
 from torch.nn.modules import module as all_modules
+from torch.utils import _python_dispatch, _pytree
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The base of every batch norm, `SyncBatchNorm` and the lazy ones among them.
 BatchNorm = nn.modules.batchnorm._BatchNorm
+# PyTorch's documented way to see every op of a thread, though in a private module.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+tree_leaves = _pytree.tree_leaves  # the tensors among such an op's arguments
 
 
 def constant(function: Function) -> Function:
@@ -34,9 +38,39 @@ def transformed() -> bool:
     return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
-def in_dispatch_mode() -> bool:
-    """Whether a `TorchDispatchMode` is active, such as a FLOP counter or the fake-tensor mode."""
-    return torch._C._len_torch_dispatch_stack() > 0
+def is_intercepted() -> bool:
+    """Whether something must see each op: `torch.jit.trace`, a transform, or a dispatch mode such
+    as a FLOP counter. Every call asks, so this avoids the public functions' layers."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def switches() -> tuple[Any, ...]:
+    """PyTorch's settings that a plan depends on, besides autocast. Their public forms are
+    properties, which take ten times as long."""
+    return (
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        torch._C._get_fp32_precision_getter("cuda", "conv"),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_deterministic_algorithms(),
+    )
+
+
+def is_profiled() -> bool:
+    """A profiler's range costs microseconds even when no profiler runs."""
+    return bool(torch.autograd.profiler._is_profiler_enabled)
+
+
+def current_stream(device: int) -> int | None:
+    """The raw handle of this thread's stream, or None if another device is the current one."""
+    if torch._C._cuda_getDevice() != device:
+        return None
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def has_storage(tensor: Tensor) -> bool:
@@ -47,11 +81,6 @@ def has_storage(tensor: Tensor) -> bool:
 def is_view(tensor: Tensor) -> bool:
     """Autograd forbids changing a `Function`'s result in place if that result is a view."""
     return tensor._is_view()
-
-
-def functions_of(op: torch.library.CustomOpDef) -> tuple[Any, Any, Any]:
-    """The body, `setup_context` and `backward` that an op was given, which it has no getter for."""
-    return op._init_fn, op._setup_context_fn, op._backward_fn
 
 
 @contextmanager

@@ -24,6 +24,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from toan_kernels.backends.plan import forget_plans
 from toan_kernels.backends.triton import launch, tables
 from toan_kernels.backends.triton.samples import on_triton
 from toan_kernels.backends.triton.workloads import DTYPES, KERNELS, SIZES, Sizes, inputs
@@ -67,7 +68,11 @@ def stand_in(arch: int, tf32: bool, sms: int = H100_SMS) -> Iterator[None]:
     """The back end takes any device for that GPU, with both of PyTorch's switches at `tf32`."""
     gpu, products = launch.Gpu(tables.shipped(arch), sms), "tf32" if tf32 else "ieee"
     with launch.float32_as(products, products), patch.object(launch, "describe", lambda _: gpu):
-        yield
+        forget_plans()
+        try:
+            yield
+        finally:
+            forget_plans()
 
 
 def in_one_pass(precision: str) -> AbstractContextManager[None]:
@@ -90,12 +95,16 @@ def launches(op: str, sizes: Sizes, dtype: torch.dtype) -> list[Launch]:
     """What a call would launch."""
     found = []
 
-    def record(function: Any, *args: Any, grid: tuple[int], warmup: bool, **options: int) -> None:
-        found.append(Launch(function, *grid, args, options))
+    def record(
+        function: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **options: int
+    ) -> None:
+        found.append(Launch(function, grid[0], args, options))
 
     with patch.object(triton.JITFunction, "run", record):
         x = inputs(op, sizes, dtype)
-        on_triton(op, x, torch.empty_like(on_triton(op, x, None)["result"]))
+        out = on_triton(x, None)["result"]
+        if op != "tomm_gpbp":  # it has no backward pass
+            on_triton(x, torch.empty_like(out))
     return found
 
 

@@ -29,7 +29,6 @@ from benchmarks.speed.rows import BITOMM, is_weighed, works
 from benchmarks.speed.timing import Effort, Run, Setup, graphed, interleave, type_name
 from benchmarks.speed.work import Work
 from toan.files import replacing
-from toan_kernels.backends.select import package
 
 __all__ = ["Suite", "merged", "save", "works"]
 
@@ -54,7 +53,9 @@ def machine(setup: Setup) -> Row:
         "torch": str(torch.__version__),
     }
     if setup.kernels == "cpu":
-        facts["instruction_set"] = package("cpu.runtime").instruction_set()
+        from toan_kernels.backends import cpu  # it may not be built
+
+        facts["instruction_set"] = cpu.instruction_set()
     if setup.kernels == "triton":
         facts["triton"] = importlib.metadata.version("triton")
     if setup.cuda:
@@ -140,7 +141,9 @@ class Suite:
         if setup.kernels == "cpu" and work in [*PROFILED, *BITOMM] and not setup.quick:
             row["kernels"] = watch.profile(setup, work.fused(setup))
         if setup.kernels == "cpu" and (work in OPS or "kernels" in row):
-            row["peak_gflops"] = package("cpu").fma_peak()  # beside each row, since speed drifts
+            from toan_kernels.backends import cpu
+
+            row["peak_gflops"] = cpu.fma_peak()  # beside each row, since speed drifts
         if is_weighed(work) and not setup.quick and memory.can_measure(setup):
             row |= _memory(setup, work, result)
         row["wall_seconds"] = round(time.perf_counter() - start, 1)

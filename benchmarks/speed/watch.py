@@ -4,6 +4,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -11,46 +12,51 @@ from unittest.mock import patch
 from torch import Tensor
 
 from benchmarks.speed.timing import Run, Setup, seconds
-from toan_kernels.backends.select import PLAIN, has_kernel, package
-from toan_kernels.inputs import Attention, Bilinear, Conv
-from toan_kernels.ops.common import choice
+from toan_kernels.backends.plan import Plan
+from toan_kernels.inputs import OPS, Attention, Bilinear, Stem
+from toan_kernels.ops.common.eager import Planned
 
 REST = "PyTorch's own ops, and Python"
 ROUNDS = 5
 
 
 def back_ends(setup: Setup, run: Run) -> dict[str, str]:
-    """The back end of each op that `run` calls, but for those that have no kernel on its device.
-    An op that ran on the torch back end even once is listed with that."""
+    """The back end of each op that `run` calls. An op that ran on the torch back end even once is
+    listed with that."""
     took: dict[str, str] = {}
-    backend_for, kernels = choice.backend_for, setup.kernels
+    run_plan = Planned._run
 
-    def spy(op: str, *arguments: Any) -> str:
-        name = backend_for(op, *arguments)
-        if (kernels in PLAIN or has_kernel(kernels, op)) and took.get(op) != "torch":
-            took[op] = name
-        return name
+    def spy(planned: Planned[Any], plan: Plan[Any], x: Any) -> Any:
+        if took.get(OPS[type(x)]) != "torch":
+            took[OPS[type(x)]] = plan.backend
+        return run_plan(planned, plan, x)
 
-    with patch.object(choice, "backend_for", spy):
+    with patch.object(Planned, "_run", spy):
         run()
     return took
 
 
-def _time_kernels(run: Run, report: Callable[[str, Any, float], object]) -> None:
-    """Reports the name, inputs and seconds of each CPU kernel that `run` calls."""
+def _time_kernels(run: Run, report: Callable[[str, Plan[Any], Any, float], object]) -> None:
+    """Reports the name, plan, inputs and seconds of each pass of a CPU plan that `run` makes."""
+    from toan_kernels.backends.cpu.layout import CpuPlan  # it may not be built
 
-    def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-        def call(x: Any, *rest: Any) -> Any:
-            start = time.perf_counter()
-            results = kernel(x, *rest)
-            report(name.removesuffix("_forward"), x, time.perf_counter() - start)
+    running = []
+
+    def timed(method: Callable[..., Any], suffix: str) -> Callable[..., Any]:
+        def call(plan: Plan[Any], x: Any, *rest: Any) -> Any:
+            running.append(time.perf_counter())
+            results = method(plan, x, *rest)
+            spent = time.perf_counter() - running.pop()
+            if not running:  # or else this plan is part of another
+                report(OPS[type(x)] + suffix, plan, x, spent)
             return results
 
         return call
 
-    cpu = package("cpu")
-    names = [name for name in cpu.__all__ if name.endswith(("_forward", "_backward"))]
-    with patch.multiple(cpu, **{name: timed(name, getattr(cpu, name)) for name in names}):
+    with ExitStack() as patches:
+        for kind in CpuPlan.__subclasses__():
+            patches.enter_context(patch.object(kind, "forward", timed(kind.forward, "")))
+            patches.enter_context(patch.object(kind, "backward", timed(kind.backward, "_backward")))
         run()
 
 
@@ -82,17 +88,17 @@ def _relation(x: Bilinear, ways: int, projections: int, convs: int) -> int:
     return total
 
 
-def _stem(x: Conv) -> int:
-    count, height, width, _ = x.maps.shape
+def _stem(x: Stem) -> int:
+    count, height, width, _ = x.images.shape
     return count * (height - 2) * (width - 2) * x.weight.numel()
 
 
-def multiply_adds(kernel: str, x: Any) -> int:
+def multiply_adds(kernel: str, plan: Any, x: Any) -> int:
     """In the matrix products of a kernel with inputs x. 0 for one that memory traffic bounds."""
     op, backward = kernel.removesuffix("_backward"), kernel.endswith("_backward")
     match op:
         case "tomm" if backward:  # the logits again unless they were kept, dP, dQ, dK and dV
-            return (4 if x.keep else 5) * _attention(x)
+            return (4 if plan.keep else 5) * _attention(x)
         case "tomm":
             return 2 * _attention(x)
         case "tomm_distance":
@@ -118,10 +124,10 @@ def profile(setup: Setup, run: Run) -> dict[str, dict[str, float]]:
     times: dict[str, list[float]] = defaultdict(lambda: [0.0] * ROUNDS)
     flops: dict[str, float] = defaultdict(float)
 
-    def report(turn: int, name: str, x: Any, spent: float) -> None:
+    def report(turn: int, name: str, plan: Plan[Any], x: Any, spent: float) -> None:
         times[name][turn] += spent
         times[REST][turn] -= spent
-        flops[name] += 2 * multiply_adds(name, x) / ROUNDS
+        flops[name] += 2 * multiply_adds(name, plan, x) / ROUNDS
 
     for turn in range(ROUNDS):
         whole = seconds(setup, partial(_time_kernels, run, partial(report, turn)))

@@ -15,7 +15,8 @@ from benchmarks.speed.race import race
 from benchmarks.speed.search import Ladder, Search, choices, chunks_of
 from benchmarks.speed.suite import Suite
 from benchmarks.speed.timing import Effort, Setup, interleave
-from toan_kernels.backends.select import package
+from toan_kernels.backends import cpu
+from toan_kernels.backends.plan import forget_plans
 
 SETUP = Setup(tiny=True, compile=False, quick=True)
 ROOT = Path(__file__).resolve().parents[2]
@@ -73,8 +74,10 @@ def test_only_a_slow_and_beaten_baseline_leaves_early(monkeypatch, times, effort
 
 
 @pytest.mark.parametrize("slower, backend", [(False, "cpu"), (True, "torch")])
-def test_the_back_end_that_auto_took_is_seen(monkeypatch, slower, backend):
-    monkeypatch.setattr(package("cpu"), "torch_is_faster", lambda *call: slower)
+def test_the_back_end_that_auto_took_is_seen(monkeypatch, request, slower, backend):
+    forget_plans()
+    request.addfinalizer(forget_plans)
+    monkeypatch.setattr(cpu, "torch_is_faster", lambda *call: slower)
     assert watch.back_ends(SETUP, Op("tomm", backward=True).fused(SETUP)) == {"tomm": backend}
 
 

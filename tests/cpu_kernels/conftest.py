@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from ..kernels.accuracy import Target
-from ..kernels.conftest import SIMD, poisoned_memory  # noqa: F401
+from ..kernels.conftest import SIMD, new_plans, poisoned_memory  # noqa: F401
 
 
 @pytest.fixture(params=SIMD, ids=str)

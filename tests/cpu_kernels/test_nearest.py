@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from toan_kernels.backends import cpu, reference
+from toan_kernels.backends import reference
 from toan_kernels.backends.cpu import nearest
 from toan_kernels.inputs import Search
 
@@ -29,7 +29,7 @@ def integers(*shape, most=20):
 
 
 def assert_same_as_reference(x):
-    values, indices = cpu.nearest_forward(x)
+    values, indices = nearest.nearest_forward(x)
     true_values, true_indices = reference.nearest(in_float64(x))
     assert torch.equal(indices, true_indices)
     torch.testing.assert_close(values.double(), true_values, rtol=0, atol=0, equal_nan=True)
@@ -63,11 +63,11 @@ def test_cuts(set_threads, euclidean, cut, masked):
     grad, wide = torch.randn(indices.shape), in_float64(x)
     leaves = wide.query.requires_grad_(), wide.key.requires_grad_()
     truth = torch.autograd.grad(reference.nearest(wide)[0], leaves, grad.double())
-    gradients = cpu.nearest_backward(x, indices, grad)
+    gradients = nearest.nearest_backward(x, indices, grad)
     assert max(map(relative_error, gradients, truth)) < 1e-6
 
     set_threads(1)
-    assert all(map(torch.equal, cpu.nearest_backward(x, indices, grad), gradients))
+    assert all(map(torch.equal, nearest.nearest_backward(x, indices, grad), gradients))
 
 
 def _near_ties(query, key):
@@ -113,15 +113,15 @@ def test_the_filter_changes_no_bit(euclidean, change, k):
     """Calls with a few rows score every key in float32."""
     query, key = change(torch.randn(1, 1, 72, 64), torch.randn(1, 4, 600, 64))
     x = search(query, key, k, euclidean, (1, 3))
-    parts = [cpu.nearest_forward(x._replace(query=few)) for few in query.split(4, 2)]
-    for got, exhaustive in zip(cpu.nearest_forward(x), zip(*parts, strict=True), strict=True):
+    parts = [nearest.nearest_forward(x._replace(query=few)) for few in query.split(4, 2)]
+    for got, exhaustive in zip(nearest.nearest_forward(x), zip(*parts, strict=True), strict=True):
         torch.testing.assert_close(got, torch.cat(exhaustive, 3), rtol=0, atol=0, equal_nan=True)
 
 
 def test_a_distance_near_zero_keeps_its_relative_accuracy():
     key = 100 * torch.randn(1, 1, 500, 96)
     query = key[:, :, :40] + 1e-3 * torch.randn(1, 1, 40, 96)
-    values, indices = cpu.nearest_forward(search(query, key, 1, True))
+    values, indices = nearest.nearest_forward(search(query, key, 1, True))
     assert indices.flatten().tolist() == list(range(40))
     truth = -(query.double() - key[:, :, :40]).square().sum(-1).flatten()
     torch.testing.assert_close(values.flatten().double(), truth, rtol=1e-6, atol=0)
@@ -144,18 +144,18 @@ def test_inputs_that_need_a_copy_are_taken_in_pieces(monkeypatch, euclidean, dty
     x = search(query, key, 3, euclidean, (2, 1), torch.rand(3, 3, 70) < 0.8)
     indices = assert_same_as_reference(x)
     grad = integers(*indices.shape, most=2)
-    whole = cpu.nearest_backward(x, indices, grad)
+    whole = nearest.nearest_backward(x, indices, grad)
     monkeypatch.setattr(nearest, "PIECE", 32 * 130)  # pieces then end within batches and classes
     assert_same_as_reference(x)
-    assert all(map(torch.equal, cpu.nearest_backward(x, indices, grad), whole))
+    assert all(map(torch.equal, nearest.nearest_backward(x, indices, grad), whole))
     assert [gradient.dtype for gradient in whole] == [dtype, dtype]
 
 
 def test_unchecked_labels_may_leave_a_class_empty_and_a_support_out():
     x = search(integers(1, 1, 20, 16), integers(1, 3, 60, 16), 2, False, (0, 2))
-    values, indices = cpu.nearest_forward(x)
+    values, indices = nearest.nearest_forward(x)
     assert values[:, :, 0].eq(-torch.inf).all() and indices[:, :, 0].eq(-1).all()
     only_class = x._replace(key=x.key[:, :2], offsets=x.offsets[1:])
     assert torch.equal(indices[:, :, 1:], reference.nearest(only_class)[1])
-    _, dkey = cpu.nearest_backward(x, indices, torch.ones_like(values))
+    _, dkey = nearest.nearest_backward(x, indices, torch.ones_like(values))
     assert dkey[:, :2].any() and not dkey[:, 2].any()

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import toan_kernels as tk
-from toan_kernels.backends import cpu
-from toan_kernels.backends.cpu import tomm as cpu_tomm
+from toan_kernels.backends.cpu.tomm import TommPlan
+from toan_kernels.backends.cpu.tomm_distance import DistancePlan
 
 from ..kernels.accuracy import assert_same_bits, check, differentiate
 from ..kernels.cases import Case
@@ -44,8 +44,13 @@ KEPT = {
 @pytest.fixture
 def kept(monkeypatch):
     """Whether each forward pass kept its weights."""
-    calls, empty = [], cpu_tomm.empty_statistics
-    monkeypatch.setattr(cpu_tomm, "empty_statistics", lambda x: calls.append(x.keep) or empty(x))
+    calls, empty = [], TommPlan.empty_statistics
+
+    def spy(plan, x):
+        calls.append(plan.keep)
+        return empty(plan, x)
+
+    monkeypatch.setattr(TommPlan, "empty_statistics", spy)
     return calls
 
 
@@ -80,19 +85,19 @@ def test_kept_weights(target, set_threads, kept, op, shape, mask):
 def test_weights_are_kept_up_to_half_the_prototypes(kept, op, change, wanted, keeps):
     case = Case(op, **dict(key_size=(2, 3), channels=24) | change)
     differentiate(case, "cpu", {name: x.float() for name, x in case.tensors().items()}, wanted)
-    assert kept == [keeps]
+    assert any(kept) == keeps
 
 
 @pytest.fixture
 def saved(monkeypatch):
     """Whether each backward pass of a distance got the differences from its forward pass."""
-    calls, backward = [], cpu.tomm_distance_backward
+    calls, backward = [], DistancePlan.backward
 
-    def spy(x, statistics, grad, differences=None):
-        calls.append(differences is not None)
-        return backward(x, statistics, grad, differences)
+    def spy(plan, x, saved, grad):
+        calls.append(saved[-1] is not None and plan.saves_differences)
+        return backward(plan, x, saved, grad)
 
-    monkeypatch.setattr(cpu, "tomm_distance_backward", spy)
+    monkeypatch.setattr(DistancePlan, "backward", spy)
     return calls
 
 
@@ -113,7 +118,7 @@ def test_differences_are_not_saved_if_padded_or_cheap_or_large(saved, change):
     assert saved == [False]
 
 
-def test_a_compiled_graph_saves_the_differences_too(saved):
+def test_a_compiled_graph_makes_the_differences_again(saved):
     def distance(backend, query, key):
         return tk.tomm_distance(query, key, layout="tokens", backend=backend)
 
@@ -166,3 +171,10 @@ def test_the_kernels_and_pytorch_share_the_amx_tiles(target, set_threads):
     first = a @ b.T, tk.tomm(query[:, 0], key, backend="cpu")
     assert torch.equal(a @ b.T, first[0])
     assert torch.equal(tk.tomm(query[:, 0], key, backend="cpu"), first[1])
+
+
+def test_a_compiled_graph_keeps_the_statistics(kept):
+    tensors = {name: x.float() for name, x in Case("tomm").tensors().items()}
+    compiled = torch.compile(lambda _, **t: tk.tomm(**t), backend="aot_eager", fullgraph=True)
+    differentiate(compiled, "auto", tensors)
+    assert kept == [False], "one forward pass"

@@ -11,9 +11,11 @@ import sys
 import pytest
 import torch
 
+from toan_kernels.backends.plan import forget_plans
 from toan_kernels.backends.torch import chunks, nearest
 
 from ..triton_kernels.interpreter import speed_up
+from ..triton_kernels.launches import expect_alike_launches
 from .accuracy import Target
 
 
@@ -96,3 +98,20 @@ def poisoned_memory():
     torch.manual_seed(0)
     yield
     torch.use_deterministic_algorithms(before)
+
+
+def forget():
+    """All that was settled for earlier calls, which a test's patches may have had a part in."""
+    forget_plans()
+    if runtime := sys.modules.get("toan_kernels.backends.cpu.runtime"):
+        runtime.instruction_set.cache_clear()
+
+
+@pytest.fixture(autouse=True)
+def new_plans(monkeypatch):
+    """Also holds each Triton launch to its promise, that one binary serves all of its calls."""
+    if TRITON:
+        expect_alike_launches(monkeypatch)
+    forget()
+    yield
+    forget()

@@ -36,7 +36,7 @@ class CustomCalls(TorchDispatchMode):
 
 def opcheck_each(calls, trace):
     for op, args, kwargs in calls:
-        forward = not op.name().endswith(("_backward", "moments"))
+        forward = not op.name().endswith(("_backward", "moments", "_gradient"))
 
         def leaf(x, forward=forward):
             return x.detach().requires_grad_(forward and x.is_floating_point())

@@ -11,12 +11,11 @@ import pytest
 import torch
 
 import toan_kernels as tk
-from toan_kernels.backends.select import package
+from toan_kernels.backends import select
 from toan_kernels.backends.torch import chunks
 
 from .accuracy import Target, assert_same_bits, check, differentiate
 from .cases import PATHS, Case
-from .conftest import SIMD, TRITON
 from .test_autograd import CustomCalls
 
 CASE = Case("tomm")
@@ -36,16 +35,16 @@ def python(*arguments, **environment):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The fast back end of each kernel that runs."""
+    """The fast back end of each plan that is made."""
     names = []
 
-    def spy_on(name, function):
-        kernel = getattr(package(name), function)
-        monkeypatch.setattr(package(name), function, lambda x: names.append(name) or kernel(x))
+    def spy(*arguments):
+        plan = select.choose_plan(*arguments)
+        names.extend({plan.backend} - set(select.PLAIN))
+        return plan
 
-    for target in SIMD[:1] + TRITON[:1]:
-        for op in {case.op for case in PATHS.values()}:
-            spy_on(target.backend, f"{op}_forward")
+    for module in ("eager", "traced"):
+        monkeypatch.setattr(f"toan_kernels.ops.common.{module}.choose_plan", spy)
     return names
 
 
@@ -68,7 +67,7 @@ def test_auto_takes_torch_quietly_where_no_fast_path_exists(where, launches):
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
 def test_auto_leaves_a_kernel_that_declares_itself_slower(monkeypatch, launches, traced):
     tensors = Target("cpu").place(CASE.tensors())
-    monkeypatch.setattr(package("cpu"), "torch_is_faster", lambda *_: True)
+    monkeypatch.setattr("toan_kernels.backends.cpu.torch_is_faster", lambda *_: True)
     with CustomCalls() if traced else nullcontext():
         got = differentiate(CASE, "auto", tensors)
         CASE("cpu", **tensors)
@@ -84,8 +83,8 @@ def test_a_named_back_end_says_why_it_cannot_run(fast, where, reason):
 
 
 def test_unknown_back_end():
-    with pytest.raises(ValueError, match=r"backend must be one of.*'reference'.*got 'cuda'"):
-        CASE("cuda", **CASE.tensors())
+    with pytest.raises(ValueError, match=r"backend must be one of.*'reference'.*got 'gpu'"):
+        CASE("gpu", **CASE.tensors())
 
 
 def test_unknown_instruction_set(simd, monkeypatch):

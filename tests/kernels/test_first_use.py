@@ -4,7 +4,10 @@ import json
 import multiprocessing
 import signal
 import threading
+import traceback
+import weakref
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +15,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import toan_kernels as tk
+import toan_kernels.backends.torch as torch_backend
 from toan_kernels import __main__ as command
 from toan_kernels.backends import reference
 from toan_kernels.backends import select as backends
+from toan_kernels.backends.formula import Formula
+from toan_kernels.backends.plan import forget_plans
+from toan_kernels.inputs import Attention
 from toan_kernels.nn import ConvBlock
 
 from .accuracy import Target, assert_within_bounds, check, differentiate
@@ -39,7 +46,7 @@ class Machine:
 
     def __init__(self, monkeypatch):
         self.patch, self.timings, self.checks, self.ran = monkeypatch, [], [], []
-        self.times = {"on_triton": 1, "on_torch": 2}
+        self.times = {"triton": 1, "torch": 2}
         check_and_time = first_use.check_and_time
 
         def counted(key, *rest):
@@ -48,7 +55,7 @@ class Machine:
 
         def clock(call, device):
             self.timings.append(call.args[1])
-            return self.times[call.func.__name__]
+            return self.times[call.args[0].backend]
 
         monkeypatch.setitem(backends.FAST, "cpu", "triton")
         monkeypatch.setattr(first_use, "check_and_time", counted)
@@ -59,7 +66,7 @@ class Machine:
         self.patch.setattr(first_use, "_backends", {})
         self.patch.setattr(first_use, "_warned", set())
         first_use._announce.cache_clear()
-        backends.warn_once.cache_clear()
+        forget_plans()
         self.ran.clear()
 
     def note(self, name):
@@ -69,20 +76,18 @@ class Machine:
     def plant(self, output=lambda out: out, gradient=lambda grad: grad):
         """A `tomm` that is the reference but for these faults, and far quicker to run."""
 
-        def forward(x):
+        def forward(plan, x):
             self.note("forward")
-            stats = torch.ones(*x.key.shape[:2], 2, x.query.shape[1:3].numel())
-            return output(reference.tomm(x).contiguous()), stats
+            return output(reference.tomm(x).contiguous()), (torch.ones(1),)
 
-        def backward(x, out, stats, grad):
+        def backward(plan, x, saved, grad):
             self.note("backward")
-            assert stats.all(), "these statistics are not this kernel's"
-            cpu = backends.package("cpu")
-            dquery, dkey, dvalue = cpu.tomm_backward(x, *cpu.tomm_forward(x), grad)
+            assert saved[0].all(), "these statistics are not this kernel's"
+            dquery, dkey, dvalue = Formula("reference", reference.tomm).backward(x, (), grad)
             return dquery, gradient(dkey), dvalue
 
-        self.patch.setattr(kernels, "tomm_forward", forward)
-        self.patch.setattr(kernels, "tomm_backward", backward)
+        self.patch.setattr(kernels.TommPlan, "forward", forward)
+        self.patch.setattr(kernels.TommPlan, "backward", backward)
 
 
 @pytest.fixture
@@ -129,13 +134,13 @@ def test_the_real_kernels_pass_their_check(gpu, case, dtype):
     assert set(first_use._backends.values()) == {"triton"}
 
 
-@pytest.mark.parametrize("winner", ["on_torch", "on_triton"])
+@pytest.mark.parametrize("winner", ["torch", "triton"])
 def test_the_faster_runs_and_is_remembered(planted, winner):
     planted.times[winner] = 0.5
     for _ in range(2):
         check(AUTO, CASE)
         check(AUTO, CASE)
-        assert bool(planted.ran) == (winner == "on_triton")
+        assert bool(planted.ran) == (winner == "triton")
         planted.restart()
     assert len(planted.checks) == 1
 
@@ -169,6 +174,7 @@ def test_what_gets_a_check_of_its_own(planted, monkeypatch):
         call(replace(CASE, **change))
     CASE("auto", **replace(AUTO, dtype=torch.float16).place(CASE.tensors()))
     monkeypatch.setattr(kernels.launch, "matmul_precision", lambda dtype: "tf32")
+    forget_plans()
     call()
     assert len(planted.checks) == len(stored()) == 1 + len(changes) + 2
 
@@ -243,7 +249,7 @@ def test_a_full_gpu_is_the_callers_error_and_is_not_remembered(gpu):
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("No available kernel")])
 def test_where_torch_cannot_run_the_checked_kernels_do(planted, monkeypatch, error):
-    monkeypatch.setattr(backends.package("torch"), "tomm", raising(error))
+    monkeypatch.setitem(torch_backend.FORMULAS, Attention, raising(error))
     call()
     assert (planted.ran, stored()) == (["forward"], [])
 
@@ -255,7 +261,7 @@ def test_the_callers_choice_of_sdpa_kernels_does_not_stop_the_check(planted):
 
 
 def test_an_earlier_device_assert_is_raised_as_the_callers(planted, monkeypatch):
-    monkeypatch.setattr(checking, "wait_for", raising(RuntimeError("device-side assert")))
+    monkeypatch.setattr(first_use.gpu, "wait_for", raising(RuntimeError("device-side assert")))
     with pytest.raises(RuntimeError, match=r"^device-side assert"):
         call()
     assert stored() == []
@@ -265,7 +271,7 @@ def test_a_kernel_that_spoils_the_context_stops_this_process_and_not_the_next(gp
     with monkeypatch.context() as patch:
 
         def spoil(out):
-            patch.setattr(checking, "wait_for", raising(RuntimeError("illegal memory access")))
+            patch.setattr(first_use.gpu, "wait_for", raising(RuntimeError("illegal memory access")))
             return out
 
         gpu.plant(spoil)
@@ -308,7 +314,7 @@ def test_a_hungry_torch_is_timed_on_fewer_queries_or_not_at_all(
     monkeypatch.setattr(checking._Check, "allocated", lambda self, counts: each * counts.P)
     monkeypatch.setattr(checking, "LEAST_MEMORY", 0)
     monkeypatch.setattr(checking, "FEWEST_ROWS", 4 * 6 * case.ways * case.shots)
-    planted.times["on_torch"] = 0
+    planted.times["torch"] = 0
     call(case)
     assert {x.query.shape[1] for x in planted.timings} == ({queries} if queries else set())
     assert planted.ran == ([] if queries else ["forward"])
@@ -355,7 +361,7 @@ def test_several_processes_at_once(planted):
 
 
 def test_deterministic_mode_checks_but_uses_no_timing(planted):
-    planted.times["on_torch"] = 0
+    planted.times["torch"] = 0
     call()
     torch.use_deterministic_algorithms(True)
     planted.timings.clear()
@@ -390,10 +396,46 @@ def test_a_check_leaves_the_callers_state_and_tensors_alone(planted):
         assert torch.equal(x, before[name][0]) and x._version == before[name][1]
 
 
+def test_nothing_that_the_check_leaves_behind_holds_a_tensor_of_the_callers(gpu):
+    """Under `torch.compile(mode="reduce-overhead")` it would be a leak in the graph's pool."""
+    frames = []
+
+    def keep_the_frames(out):  # as a library's stored traceback does
+        if threading.current_thread() is not threading.main_thread():
+            frames.extend(frame for frame, _ in traceback.walk_stack(None))
+        return out
+
+    gpu.plant(keep_the_frames)
+    query, key = torch.randn(2, 6, 4), torch.randn(2, 1, 6, 4)
+    storages = [weakref.ref(x.untyped_storage()) for x in (query, key)]
+    tk.tomm(query, key, layout="tokens")
+    del query, key
+    assert frames and [storage() for storage in storages] == [None, None]
+
+
+def test_the_check_counts_its_memory_without_the_allocators_statistics():
+    x = torch.ones(1000)
+    with first_use.gpu.Allocations() as allocations:
+        (x * 2).view(10, 100).add_(1).sum(0)
+    assert allocations.bytes == 4 * (1000 + 100)
+
+
+def test_the_check_waits_for_its_stream_alone_and_relaxes_the_capture_mode(monkeypatch):
+    cuda, driver = mock.MagicMock(), mock.Mock()
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(first_use.gpu.ctypes, "CDLL", lambda name: driver)
+    with first_use.gpu.beside_the_caller(torch.device("cuda:1")):
+        first_use.gpu.wait_for(torch.device("cuda:1"))
+    cuda.stream.assert_called_once_with(cuda.current_stream())
+    assert cuda.current_stream().synchronize.called and not cuda.synchronize.called
+    (mode,) = driver.cuThreadExchangeStreamCaptureMode.call_args.args
+    assert mode._obj.value == 2
+
+
 def test_a_capture_makes_no_check_but_takes_an_earlier_choice(planted, monkeypatch):
     def captured():
         with monkeypatch.context() as patch:
-            patch.setattr(first_use, "_capturing", lambda device: True)
+            patch.setattr(first_use.gpu, "is_capturing", lambda device: True)
             check(AUTO, CASE)
 
     captured()
@@ -404,7 +446,7 @@ def test_a_capture_makes_no_check_but_takes_an_earlier_choice(planted, monkeypat
     assert (len(planted.checks), planted.ran) == (1, ["forward", "backward"])
 
 
-@pytest.mark.parametrize("winner", ["on_torch", "on_triton"])
+@pytest.mark.parametrize("winner", ["torch", "triton"])
 def test_compiled_code_makes_the_check_when_it_runs(planted, winner):
     planted.times[winner] = 0.5
     tensors = AUTO.place(CASE.tensors())
@@ -421,11 +463,12 @@ def test_compiled_code_makes_the_check_when_it_runs(planted, winner):
     )
     assert_within_bounds(got, differentiate(CASE, "reference", tensors))
     assert len(planted.checks) == 1
-    assert planted.ran == (["forward", "backward"] if winner == "on_triton" else [])
+    # The backward op makes again what the plan saves.
+    assert planted.ran == (["forward", "forward", "backward"] if winner == "triton" else [])
 
 
 def test_a_choice_that_changes_between_the_passes_mixes_nothing_up(planted):
-    planted.times["on_torch"] = 0
+    planted.times["torch"] = 0
     tensors = AUTO.place(CASE.tensors())
 
     def switch_before_backward(out):
@@ -440,7 +483,7 @@ def test_a_choice_that_changes_between_the_passes_mixes_nothing_up(planted):
 
 def test_the_command_shows_what_was_chosen_and_why(gpu, capsys):
     gpu.plant(gradient=lambda grad: -grad)
-    gpu.times["on_triton"] = 25e-6
+    gpu.times["triton"] = 25e-6
     call()
     with pytest.warns(RuntimeWarning):
         check(AUTO, CASE)
@@ -486,31 +529,34 @@ def test_the_block_kernels_pass_their_check(gpu, capsys, dtype):
 
 
 @pytest.mark.parametrize(
-    "kernel",
+    ("op", "plan", "step"),
     [
-        "activate_forward",
-        "conv_forward",
-        "fold_forward",
-        "moments_backward",
-        "moments_forward",
-        "normalise_backward",
-        "normalise_forward",
-        "stem_backward",
-        "stem_forward",
-        "stem_moments_forward",
+        ("activate", "ActivatePlan", "forward"),
+        ("conv", "ConvPlan", "forward"),
+        ("fold", "FoldPlan", "forward"),
+        ("moments", "MomentsPlan", "forward"),
+        ("moments_gradient", "MomentsGradientPlan", "forward"),
+        ("normalise", "NormalisePlan", "backward"),
+        ("normalise", "NormalisePlan", "forward"),
+        ("stem", "StemPlan", "backward"),
+        ("stem", "StemPlan", "forward"),
+        ("stem_moments", "StemMomentsPlan", "forward"),
     ],
 )
-def test_a_wrong_block_kernel_gives_one_warning_and_pytorch_runs(gpu, monkeypatch, kernel):
-    right = getattr(kernels, kernel)
+def test_a_wrong_block_kernel_gives_one_warning_and_pytorch_runs(gpu, monkeypatch, op, plan, step):
+    right = getattr(getattr(kernels, plan), step)
+
+    def spoiled(out):
+        return 1.1 * out if torch.is_tensor(out) else (*out[:-1], 1.1 * out[-1])
 
     def wrong(*args):
         out = right(*args)
-        return 1.1 * out if torch.is_tensor(out) else (*out[:-1], 1.1 * out[-1])
+        return (spoiled(out[0]), out[1]) if step == "forward" else spoiled(out)
 
-    monkeypatch.setattr(kernels, kernel, wrong)
-    gpu.times["on_torch"] = 0.5
+    monkeypatch.setattr(getattr(kernels, plan), step, wrong)
+    gpu.times["torch"] = 0.5
     with pytest.warns(RuntimeWarning, match="Triton disagrees") as caught:
         got = run_blocks("auto")
     (warning,) = caught
-    assert f"for {kernel.rpartition('_')[0]} (" in str(warning.message)
+    assert f"for {op} (" in str(warning.message)
     torch.testing.assert_close(got, run_blocks("reference"), rtol=1e-3, atol=1e-4)

@@ -113,9 +113,9 @@ def test_the_first_call_takes_at_most_twice_the_memory_more(gpu, op, monkeypatch
 
     def call():
         x = inputs()
-        samples.on_triton(op, x, torch.ones_like(samples.on_triton(op, x, None)["result"]))
+        samples.on_triton(x, torch.ones_like(samples.on_triton(x, None)["result"]))
 
     x = inputs()
     workspaces = 2 * (33 << 20)  # cuBLAS takes them once for each thread, and keeps them
     allowed = max(2 * peak(call), first_use.check.LEAST_MEMORY) + workspaces
-    assert peak(lambda: first_use.prefers_triton(op, x, True)) <= allowed
+    assert peak(lambda: first_use.winner(x, True)) <= allowed

@@ -98,6 +98,7 @@ def run(*command, cwd, **environment):
 
 UNDER_VALGRIND = """
 from toan_kernels.backends import cpu
+from toan_kernels.backends.plan import forget_plans
 from toan_kernels.nn import ConvBlock
 from tests.kernels.accuracy import Target, check
 from tests.kernels.test_accuracy import random_case
@@ -105,6 +106,8 @@ import os, torch
 
 print(cpu.instruction_sets())
 for os.environ["TOAN_CPU_ISA"] in cpu.instruction_sets():
+    cpu.instruction_set.cache_clear()
+    forget_plans()
     for seed in range(9):
         check(Target("cpu"), random_case(seed))
     for channels in (3, 21):

@@ -9,9 +9,9 @@ from torch import nn
 from torch.export import Dim
 
 import toan_kernels as tk
-from toan_kernels.backends.select import package
+from toan_kernels.backends import select
+from toan_kernels.backends.plan import forget_plans
 from toan_kernels.nn import ConvBlock
-from toan_kernels.ops.common import choice
 
 from .accuracy import Target, assert_same_bits, assert_within_bounds, differentiate, random_loss
 from .cases import PATHS, Case
@@ -164,23 +164,30 @@ def test_the_modules_export_and_run_anywhere(monkeypatch, training, kernels):
     images = torch.randn(6, 3, 12, 16)
     truth = results(layers, images)
     if not kernels:
-        monkeypatch.setattr(choice, "choose", lambda *_: "torch")
+        monkeypatch.setattr(select, "choose", lambda *_: "torch")
+        forget_plans()
     assert_within_bounds(results(program, images), truth)
 
 
 @pytest.mark.parametrize("op", ["tomm", "tomm_distance"])
-def test_each_backward_pass_follows_its_own_forward_pass(monkeypatch, op):
+def test_a_backward_pass_reads_no_statistics_of_another_back_end(monkeypatch, op):
     """Two traced calls of one shape, and `auto` changes its mind after each."""
+
+    def let_auto_take(name):
+        monkeypatch.setattr("toan_kernels.backends.cpu.torch_is_faster", lambda x: name == "torch")
+        forget_plans()
+
     case, losses = Case(op), {}
     tensors = FLOAT32.place(case.tensors())
     leaves = {name: x.clone().requires_grad_() for name, x in tensors.items()}
     with CustomCalls():
         for ran in ("torch", "cpu"):
-            monkeypatch.setattr(package("cpu"), "torch_is_faster", lambda *_, r=ran: r == "torch")
+            let_auto_take(ran)
             losses[ran] = random_loss(case("auto", **leaves))
     for ran, loss in losses.items():
-        monkeypatch.setattr(package("cpu"), "torch_is_faster", lambda *_, r=ran: r != "torch")
+        other = "cpu" if ran == "torch" else "torch"
+        let_auto_take(other)
         gradients = torch.autograd.grad(loss, [*leaves.values()])
-        truth = differentiate(case, ran, tensors)
+        truth = differentiate(case, other, tensors)
         del truth["out"]
         assert_same_bits(dict(zip(truth, gradients, strict=True)), truth)

@@ -2,6 +2,7 @@ import importlib.util
 
 import torch
 
+from ..kernels.conftest import new_plans  # noqa: F401
 from .interpreter import speed_up
 
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]

@@ -14,7 +14,7 @@ from benchmarks.gpu.compiler import H100_SMS, stand_in
 from toan_kernels.backends import triton as backend
 from toan_kernels.backends.triton import launch, tables
 from toan_kernels.backends.triton.gpbp_bwd import fit_warps
-from toan_kernels.backends.triton.gpbp_tiles import gpbp_plan
+from toan_kernels.backends.triton.gpbp_tiles import gpbp_tiling
 from toan_kernels.backends.triton.workloads import PAPER, inputs
 
 CUDA = torch.device("cuda:1")
@@ -71,7 +71,7 @@ def test_tf32_follows_both_of_pytorchs_switches():
 
 def test_other_configurations_hold_for_one_block_of_one_thread():
     def config():
-        return launch.plan_for("tomm_fwd", torch.device("cpu"), "half", 64).config
+        return launch.tiling_for("tomm_fwd", torch.device("cpu"), "half", 64).config
 
     shipped = config()
     changed = replace(shipped, rows=16)
@@ -87,7 +87,7 @@ def test_other_configurations_hold_for_one_block_of_one_thread():
 def test_fewer_warps_get_more_programs(arch, bilinear_dim, kernel):
     x = inputs("gpbp", replace(PAPER, bilinear_dim=bilinear_dim), torch.bfloat16)
     with stand_in(arch, tf32=False):
-        plan = fit_warps(*gpbp_plan(kernel, x.bilinear))
+        plan = fit_warps(*gpbp_tiling(kernel, x.bilinear))
     assert plan.programs * plan.config.warps >= 8 * H100_SMS
 
 

@@ -11,8 +11,9 @@ import torch
 
 from tests.kernels.accuracy import Target, check, differentiate, relative_error
 from tests.kernels.cases import Case
-from toan_kernels.backends.triton import launch, tomm_backward, tomm_forward
+from toan_kernels.backends.triton import launch
 from toan_kernels.backends.triton.gpbp_tiles import gpbp_sizes
+from toan_kernels.backends.triton.samples import on_triton
 from toan_kernels.backends.triton.tables import Config, shipped
 from toan_kernels.backends.triton.tomm_gpbp_fwd import ring_rows
 from toan_kernels.backends.triton.workloads import KERNELS
@@ -64,7 +65,7 @@ def test_runs_of_tiles_cross_queries_and_classes(monkeypatch, changes):
 
 @pytest.mark.parametrize("rows", [16, 64, 128])
 def test_the_ring_holds_all_that_a_tile_reads(rows):
-    plan = launch.Plan(replace(SMALLEST, rows=rows), "ieee", sms=1)
+    plan = launch.Tiling(replace(SMALLEST, rows=rows), "ieee", sms=1)
     for h, w, padding in itertools.product((1, 2, 3, 4, 18, 19), (1, 3, 5, 18, 19, 150), (0, 1)):
         if min(h, w) + 2 * padding < 3:
             continue
@@ -102,8 +103,7 @@ def test_empty_classes_and_supports_without_one(joint, channels):
     def run(grad, key, value, offsets):
         tensors = query, key.contiguous(), value.contiguous(), query.new_tensor(offsets).int()
         x = Attention(*tensors, None, None, shots=0, joint=joint, scale=0.5, dropout_p=0.0)
-        out, stats = tomm_forward(x)
-        return out, *tomm_backward(x, out, stats, grad.contiguous())
+        return tuple(on_triton(x, grad).values())
 
     out, dquery, *dsupports = run(grad, key, value, [1, 1, 3, 3])
     alone = run(grad[:, :, 1:2], key[:, 1:3], value[:, 1:3], [0, 2])

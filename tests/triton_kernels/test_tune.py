@@ -46,9 +46,9 @@ def test_tiles_that_give_other_results_get_no_time(monkeypatch):
     other = baseline._replace(configs=TABLE["half"] | {"tomm_fwd": replace(START, rows=16)})
     assert tune.seconds(other, baseline) < math.inf
 
-    def wrong_in_small_tiles(op, x, grad, right=tune.on_triton):
+    def wrong_in_small_tiles(x, grad, right=tune.on_triton):
         small = launch.configs_for(CPU, "float32")["tomm_fwd"].rows == 16
-        return {name: -t if small else t for name, t in right(op, x, grad).items()}
+        return {name: -t if small else t for name, t in right(x, grad).items()}
 
     monkeypatch.setattr(tune, "on_triton", wrong_in_small_tiles)
     assert tune.seconds(other, baseline) == math.inf

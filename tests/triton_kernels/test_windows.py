@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks.gpu.compiler import H100_SMS, stand_in
 from tests.kernels.accuracy import Target, check
 from tests.kernels.cases import Case
-from toan_kernels.backends import triton as backend
-from toan_kernels.backends.triton import launch, tomm_call, tomm_distance_bwd
+from toan_kernels.backends.triton import launch, tomm, tomm_call
+from toan_kernels.backends.triton.samples import on_triton
 from toan_kernels.backends.triton.tables import Config
 from toan_kernels.backends.triton.workloads import KERNELS, SIZES, inputs
 
@@ -28,7 +28,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_results_in_several_windows(monkeypatch, case):
     monkeypatch.setattr(tomm_call, "STORED_BYTES", 1)
-    monkeypatch.setattr(tomm_distance_bwd, "RESIDUAL_BYTES", 1)
+    monkeypatch.setattr(tomm, "RESIDUAL_BYTES", 1)
     with launch.using(dict.fromkeys(KERNELS, NARROW)):
         check(Target("triton", DEVICE), case)
 
@@ -44,11 +44,10 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("sizes", ["paper", "384"])
 def test_the_distance_never_holds_an_episodes_prototypes_or_logits(monkeypatch, sizes):
-    monkeypatch.setattr(tomm_call, "launch", lambda *args: None)
+    monkeypatch.setattr(launch.Launch, "__call__", lambda *args: None)
     x = inputs("tomm_distance", replace(SIZES[sizes], ways=50, shots=1), torch.bfloat16)
     with stand_in(90, tf32=False), LargestTensor() as largest:
-        out, stats = backend.tomm_distance_forward(x)
-        backend.tomm_distance_backward(x, stats, out)
+        on_triton(x, on_triton(x, None)["result"])
     prototypes = 50 * x.target.nbytes
     budget = tomm_call.STORED_BYTES * H100_SMS if sizes == "384" else prototypes / 10
     assert x.target.nbytes <= largest.bytes <= 1.1 * budget < prototypes / 2

@@ -3,7 +3,7 @@
 A function has its op's name, and `inputs.py` gives the shapes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from toan_kernels.inputs import (
     Relation,
     Rows,
     Search,
+    Stem,
     at_least_float32,
     full_precision,
 )
@@ -79,6 +80,7 @@ def _by_class(x: Attention | Search, tensor: Tensor | None, axis: int) -> Sequen
             "the reference back end reads labels on the host, so a trace would keep these labels "
             'for every input: trace backend="auto" or "torch"'
         )
+    assert x.offsets is not None
     return [None] * x.ways if tensor is None else tensor.split(x.offsets.diff().tolist(), axis)
 
 
@@ -177,6 +179,10 @@ def conv(x: Conv) -> Tensor:
     return activate(Activation(convolve(x.maps, x.weight, x.bias, x.padding), x.slope, x.pool))
 
 
+def stem(x: Stem) -> Tensor:
+    return conv(Conv(x.images, x.weight, x.bias, 0, x.slope, pool=True))
+
+
 def activate(x: Activation) -> Tensor:
     maps = x.maps
     if x.pool:  # first, as it commutes with the activation
@@ -213,3 +219,20 @@ def moments(x: Rows) -> tuple[Tensor, Tensor]:
 def moments_gradient(x: MomentsGradient) -> Tensor:
     through_moments = torch.addmm(x.offset, x.inputs.rows - x.mean, x.slope)
     return (x.carried + through_moments).to(x.carried)
+
+
+FORMULAS: dict[type, Callable[[Any], Any]] = {
+    Attention: tomm,
+    Distance: tomm_distance,
+    Search: nearest,
+    Relation: gpbp,
+    AlignedRelation: tomm_gpbp,
+    Conv: conv,
+    Stem: stem,
+    Activation: activate,
+    Normalisation: normalise,
+    Folding: fold,
+    Images: stem_moments,
+    Rows: moments,
+    MomentsGradient: moments_gradient,
+}

@@ -1,22 +1,21 @@
-"""What a back end provides, and which one a device and a type get.
+"""Which back end runs a call. `choose_plan` decides, and nothing else does.
 
-`reference` and `torch` are plain PyTorch: a function for each op, which autograd differentiates.
-`cpu` and `triton` are *fast*: packages with `why_not(device, dtype)`, and with the functions
-`OP_forward` and `OP_backward` for each op that they have kernels for. Those only compute: they get
-a checked record of `inputs.py`, whose tensors are contiguous and not empty, and return new
-contiguous tensors. An op that a fast back end lacks runs on `torch`.
+`reference` and `torch` are plain PyTorch, and run anywhere. `cpu` and `triton` are *fast*: they
+have kernels, and are imported on first use, since the extension or Triton may be missing.
 """
 
 import functools
-import importlib
 import warnings
 from typing import Any, Literal, get_args
 
 import torch
 
+import toan_kernels.backends.torch as torch_backend
+from toan_kernels.backends import reference
+from toan_kernels.backends.formula import Formula
+from toan_kernels.backends.plan import Plan
+from toan_kernels.inputs import first_tensor
 from toan_kernels.private import constant, transformed
-
-__all__ = ["BACKENDS", "Backend", "choose", "why_not"]
 
 Backend = Literal["auto", "triton", "cpu", "torch", "reference"]
 BACKENDS: tuple[str, ...] = get_args(Backend)
@@ -25,42 +24,40 @@ FAST = {"cuda": "triton", "cpu": "cpu"}  # what `auto` tries on each type of dev
 FAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-@functools.cache
-def package(name: str) -> Any:
-    """The subpackage of that name, imported on first use."""
-    return importlib.import_module(f"toan_kernels.backends.{name}")
+def choose_plan(x: Any, backend: str, differentiated: bool) -> Plan[Any]:
+    """The plan for a record of `inputs.py`, where the caller asked for `backend`.
 
+    An op for which a fast back end has no kernel runs on `torch`.
+    """
+    like = first_tensor(x)
+    name = choose(backend, like.device, like.dtype)
+    # An empty batch has nothing to compute: the reference gives its shape and zero gradients.
+    if name == "reference" or like.numel() == 0:
+        return Formula("reference", reference.FORMULAS[type(x)])
 
-@functools.cache
-def _why_not_importable(name: str) -> str | None:
-    try:
-        package(name)
-    except ImportError as error:
-        missing = "the C++ extension is not built" if name == "cpu" else "Triton is not installed"
-        return f"{missing} ({error})"
-    return None
+    plan: Plan[Any] | None = None
+    undecided = False
+    if name == "cpu":
+        from toan_kernels.backends import cpu
 
+        if backend == "cpu" or not cpu.torch_is_faster(x):
+            plan = cpu.plan(x, differentiated)
+    elif name == "triton":
+        from toan_kernels.backends import first_use, triton
 
-def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why a back end can't run on such tensors, or None if it can."""
-    if name == "auto" or name in PLAIN:
-        return None
-    if dtype not in FAST_DTYPES:
-        return f"it computes in float32, float16 or bfloat16, and the inputs are {dtype}"
-    if transformed():  # PyTorch would give a custom op's tangent as zero
-        return "it has no forward-mode derivatives and no torch.func transforms"
-    return _why_not_importable(name) or package(name).why_not(device, dtype)
-
-
-@functools.cache
-def warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+        plan = triton.plan(x, differentiated)
+        if plan is not None and backend == "auto":
+            winner = first_use.winner(x, differentiated)
+            plan, undecided = plan if winner == "triton" else None, winner is None
+    plan = plan or torch_backend.plan(x, differentiated)
+    plan.provisional = undecided
+    return plan
 
 
 @constant
 def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
-    """A named back end or an error. For "auto", the fast one if it can run, though an op may still
-    find `torch` faster."""
+    """A named back end or an error. For "auto", the fast one if it can run, though `choose_plan`
+    may still find `torch` better for a call."""
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}, got {backend!r}")
     if backend != "auto":
@@ -71,11 +68,35 @@ def choose(backend: str, device: torch.device, dtype: torch.dtype) -> str:
     if fast is None or dtype not in FAST_DTYPES or transformed():
         return "torch"
     if reason := why_not(fast, device, dtype):
-        warn_once(f"toan_kernels is using its torch back end, not {fast}: {reason}")
+        _warn_once(f"toan_kernels is using its torch back end, not {fast}: {reason}")
         return "torch"
     return fast
 
 
-@constant
-def has_kernel(name: str, op: str) -> bool:
-    return name not in PLAIN and hasattr(package(name), f"{op}_forward")
+def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why a back end can't run on such tensors, or None if it can."""
+    if name == "auto" or name in PLAIN:
+        return None
+    if dtype not in FAST_DTYPES:
+        return f"it computes in float32, float16 or bfloat16, and the inputs are {dtype}"
+    if transformed():  # PyTorch would give a custom op's tangent as zero
+        return "it has no forward-mode derivatives and no torch.func transforms"
+    return _why_not_on(name, device, dtype)
+
+
+@functools.cache
+def _why_not_on(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    try:
+        if name == "cpu":
+            from toan_kernels.backends.cpu import why_not
+        else:
+            from toan_kernels.backends.triton import why_not
+    except ImportError as error:
+        missing = "the C++ extension is not built" if name == "cpu" else "Triton is not installed"
+        return f"{missing} ({error})"
+    return why_not(device, dtype)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

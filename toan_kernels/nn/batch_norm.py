@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan_kernels.backends import reference
-from toan_kernels.backends.select import PLAIN, Backend, choose, has_kernel, package
+from toan_kernels.backends.select import PLAIN, Backend, choose
 from toan_kernels.inputs import Folding, full_precision, needs_gradient
 from toan_kernels.nn.plain import is_plain
-from toan_kernels.ops.common import choice
-from toan_kernels.ops.common.eager import is_watched
+from toan_kernels.ops.common.checks import operand_type
+from toan_kernels.ops.common.traced import is_traced, plan_for
 from toan_kernels.ops.conv.moments import group_moments
 
 
@@ -63,15 +63,12 @@ def fold_running(
     weight, bias = conv.weight, conv.bias
     tensors = weight, bias, norm.weight, norm.bias, *running_statistics(norm)
     # A compiler fuses these few steps by itself. Eagerly on a GPU, each would be a launch.
-    if backend not in PLAIN and not is_watched(*tensors) and not needs_gradient(*tensors):
-        name = choose(backend, weight.device, weight.dtype)
-        if has_kernel(name, "fold") and norm.weight.device == weight.device:
-            device = weight.device.type
-            mixed = torch.is_autocast_enabled(device)
-            dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
-            x = Folding(*tensors, norm.eps, dtype)
-            if choice.settle("fold", x, backend, False) == name:
-                return package(name).fold_forward(x)
+    on_gpu = backend not in PLAIN and choose(backend, weight.device, weight.dtype) == "triton"
+    if on_gpu and not is_traced(tensors) and not needs_gradient(*tensors):
+        x = Folding(*tensors, norm.eps, operand_type(weight))
+        if norm.weight.device == weight.device:
+            plan = plan_for(x, backend, False)
+            return plan.forward(plan.lay_out(x))[0]
     return fold(weight, bias, norm, *running_statistics(norm))
 
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from toan_kernels.backends.select import Backend, choose, has_kernel
+from toan_kernels.backends.select import PLAIN, Backend, choose
 from toan_kernels.inputs import Activation, Conv, Normalisation, needs_gradient
 from toan_kernels.nn.batch_norm import call_norm, conv_norm, fold, fold_running, track
 from toan_kernels.nn.plain import foldable
@@ -48,7 +48,7 @@ class ConvBlock(nn.Module):
                 f"maps must have shape [N, {self.conv.in_channels}, h, w] with h and w at least "
                 f"{smallest}, got {list(maps.shape)}"
             )
-        if not (fusible and _has_kernel("conv", maps, self.backend)):
+        if not (fusible and _has_kernels(maps, self.backend)):
             return _activate(conv_norm(self.conv, self.norm, maps), self.slope, self.pool)
         maps = autocast(maps).movedim(1, -1)
         if self.pool and maps.shape[-1] == 3 and not needs_gradient(maps):
@@ -108,7 +108,7 @@ def normalise(
     maps: Tensor, norm: nn.BatchNorm2d, slope: float, pool: bool, backend: Backend
 ) -> Tensor:
     """A plain batch norm with this batch's statistics, the activation and the optional pool."""
-    if not _has_kernel("normalise", maps, backend):
+    if not _has_kernels(maps, backend):
         return _activate(call_norm(norm, maps), slope, pool)
     maps = maps.movedim(1, -1).contiguous()
     x = Normalisation(
@@ -119,8 +119,8 @@ def normalise(
     return out.movedim(-1, 1)
 
 
-def _has_kernel(op: str, maps: Tensor, backend: Backend) -> bool:
-    return has_kernel(choose(backend, maps.device, maps.dtype), op) and maps.numel() > 0
+def _has_kernels(maps: Tensor, backend: Backend) -> bool:
+    return choose(backend, maps.device, maps.dtype) not in PLAIN and maps.numel() > 0
 
 
 def _activate(maps: Tensor, slope: float, pool: bool) -> Tensor:

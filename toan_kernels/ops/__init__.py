@@ -1,11 +1,7 @@
-"""One file for each op, written as PyTorch's tutorial on `torch.library` writes one.
+"""One file for each public op: the function, the checks of its arguments, and its custom op.
 
-A file reads from top to bottom: the public function, which checks the arguments; the forward and
-the backward custom op, which call a back end's kernels; their fakes; and the autograd glue.
-
-The `reference` and `torch` back ends are plain PyTorch, which autograd differentiates, so the
-public function calls them itself. A custom op runs `torch` only in a traced graph, where "auto" is
-settled when the graph runs (see `choice.py`).
+`common/eager.py` takes a call from there to a back end's plan, and `common/traced.py` takes one
+that a compiler or a tracer is watching.
 
 P queries, C classes, K shots, S supports, M bilinear channels, N groups. `…` is any number of
 leading axes, equal on all arguments.

@@ -37,25 +37,14 @@ def _relation(out: Shape, features: Shape, u: Shape, conv_weight: Shape | None) 
     return projections if conv_weight is None else projections + _conv(out, conv_weight)
 
 
-@register_flop_formula(ops.tomm)
+@register_flop_formula([ops.tomm, ops.tomm_distance])
 def _(query: Shape, key: Shape, value: Shape, *rest: Any, out_shape: Any) -> int:
     return _attention(query, key, value)
 
 
-@register_flop_formula(ops.tomm_backward)
+@register_flop_formula([ops.tomm_backward, ops.tomm_distance_backward])
 def _(*args: Any, out_shape: Any) -> int:
-    dquery, dkey, dvalue = out_shape
-    return 2 * _attention(dquery, dkey, dvalue)
-
-
-@register_flop_formula(ops.tomm_distance)
-def _(target: Shape, weights: Any, query: Shape, key: Shape, *rest: Any, out_shape: Any) -> int:
-    return _attention(query, key, Shape([*key[:-1], target[-1]]))
-
-
-@register_flop_formula(ops.tomm_distance_backward)
-def _(*args: Any, out_shape: Any) -> int:
-    _, _, dquery, dkey, dvalue = out_shape
+    dquery, dkey, dvalue, *_ = out_shape
     return 2 * _attention(dquery, dkey, dvalue)
 
 
@@ -65,9 +54,9 @@ def _(query: Shape, key: Shape, *rest: Any, out_shape: Any) -> int:
 
 
 @register_flop_formula(ops.nearest_backward)
-def _(grad: Shape, indices: Shape, query: Shape, *rest: Any, out_shape: Any) -> int:
+def _(grad: Shape, query: Shape, *rest: Any, out_shape: Any) -> int:
     """It is sparse: each match adds to one row of each gradient."""
-    return 2 * 2 * math.prod(indices) * query[-1]
+    return 2 * 2 * math.prod(grad) * query[-1]
 
 
 @register_flop_formula(ops.gpbp)
@@ -83,12 +72,14 @@ def _(grad: Shape, *args: Any, out_shape: Any) -> int:
 
 
 @register_flop_formula(ops.tomm_gpbp)
-def _(query: Shape, key: Shape, value: Shape, *args: Any, out_shape: Shape) -> int:
-    *_, features, u, _v, _u_bias, _v_bias, conv_weight, _conv_bias, padding, _pool, _backend = args
-    batch, queries, height, width, _ = features
-    ways, added = out_shape[2], 2 * padding - 2
+def _(*args: Any, out_shape: Shape) -> int:
+    x: Any = tomm_gpbp.TOMM_GPBP.join(*args[:-2])
+    attention, bilinear = x.attention, x.bilinear
+    batch, queries, height, width, _ = bilinear.features
+    ways, added = out_shape[2], 2 * bilinear.padding - 2
     unpooled = Shape([batch, queries, ways, height + added, width + added, out_shape[-1]])
-    return _attention(query, key, value) + _relation(unpooled, features, u, conv_weight)
+    relation = _relation(unpooled, bilinear.features, bilinear.u, bilinear.conv_weight)
+    return _attention(attention.query, attention.key, attention.value) + relation
 
 
 @register_flop_formula(ops.conv)
@@ -115,7 +106,7 @@ def _(grad: Shape, images: Shape, weight: Shape, *rest: Any, out_shape: Any) -> 
     return 2 * count * (height - 2) * (width - 2) * math.prod(weight)
 
 
-@register_flop_formula([ops.moments, ops.moments_backward])
+@register_flop_formula([ops.moments, ops.moments_gradient])
 def _(rows: Shape, *rest: Any, out_shape: Any) -> int:
     count, channels = rows
     return 2 * count * channels * channels

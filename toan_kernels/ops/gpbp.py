@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-import toan_kernels.backends.torch as torch_backend
-from toan_kernels.backends import reference
-from toan_kernels.backends.select import Backend, package
-from toan_kernels.inputs import Bilinear, Relation, contiguous, needs_gradient
-from toan_kernels.ops.common import checks, choice, derivatives
-from toan_kernels.ops.common.bilinear import as_maps, check_bilinear, empty_relation, flatten_maps
-from toan_kernels.ops.common.checks import expect_shape, operand
-from toan_kernels.ops.common.eager import call
+from toan_kernels.backends.select import Backend
+from toan_kernels.inputs import Bilinear, Relation
+from toan_kernels.ops.common import checks, eager
+from toan_kernels.ops.common.bilinear import BILINEAR_FIELDS, BilinearCall, empty_relation
+from toan_kernels.ops.common.traced import CustomOp
 
 
 def gpbp(
@@ -43,111 +39,23 @@ def gpbp(
     Returns:
         Z […, P, C, M, h, w], or its conv with O channels; channels innermost.
     """
-    query = checks.queries(query, "c", "h", "w")
-    prototypes = operand("prototypes", prototypes, query)
+    weights = u, v, u_bias, v_bias, conv_weight, conv_bias
+    call, run = eager.find(GPBP, _check, (query, prototypes, *weights), (conv_padding,), backend)
+    return call.restore(run(Relation(call.flatten(prototypes, 5), call.bilinear(query, *weights))))
+
+
+def _check(query: Tensor, prototypes: Tensor, *weights_and_padding: Any) -> BilinearCall:
+    checks.expect_queries(query, "c", "h", "w")
+    checks.expect_operand("prototypes", prototypes, query)
     shape = *query.shape[:-3], "C", *query.shape[-3:]
-    expect_shape("prototypes", prototypes, "[…, P, C, c, h, w]", *shape)
-    b = check_bilinear(query, u, v, u_bias, v_bias, conv_weight, conv_bias, conv_padding, backend)
-    return as_maps(run(Relation(flatten_maps(prototypes, 5, backend), b), backend), query)
+    checks.expect_shape("prototypes", prototypes, "[…, P, C, c, h, w]", *shape)
+    return BilinearCall(query, *weights_and_padding)
 
 
-def run(x: Relation, backend: str) -> Tensor:
-    differentiated = needs_gradient(x.prototypes, *x.bilinear)
-    backend = choice.backend_for("gpbp", x, backend, differentiated)
-    if backend == "reference":
-        return reference.gpbp(x)
-    if backend == "torch":
-        return torch_backend.gpbp(x)
-    return call(gpbp_forward, x.prototypes, *x.bilinear, differentiated, backend)
-
-
-def _record(prototypes: Tensor, *fields: Any) -> Relation:
-    return Relation(prototypes, Bilinear(*fields))
-
-
-@torch.library.custom_op("toan::gpbp", mutates_args=())
-def gpbp_forward(
-    prototypes: Tensor,
-    features: Tensor,
-    u: Tensor,
-    v: Tensor,
-    u_bias: Tensor,
-    v_bias: Tensor,
-    conv_weight: Tensor | None,
-    conv_bias: Tensor | None,
-    padding: int,
-    differentiated: bool,
-    backend: str,
-) -> Tensor:
-    tensors = contiguous(prototypes, features, u, v, u_bias, v_bias, conv_weight, conv_bias)
-    x = _record(*tensors, padding)
-    backend = choice.settle("gpbp", x, backend, differentiated)
-    if backend == "torch":
-        return torch_backend.gpbp(x).contiguous()
-    return package(backend).gpbp_forward(x)
-
-
-@gpbp_forward.register_fake
-def _(prototypes: Tensor, *args: Any) -> Tensor:
-    *fields, _, _ = args
-    return empty_relation(Bilinear(*fields), prototypes.shape[2])
-
-
-@torch.library.custom_op("toan::gpbp_backward", mutates_args=())
-def gpbp_backward(
-    grad: Tensor,
-    prototypes: Tensor,
-    features: Tensor,
-    u: Tensor,
-    v: Tensor,
-    u_bias: Tensor,
-    v_bias: Tensor,
-    conv_weight: Tensor | None,
-    conv_bias: Tensor | None,
-    padding: int,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of the eight tensors. An op can't return None, so an absent conv's are empty.
-
-    It makes Z again from the inputs, so its back end need not be the forward pass's.
-    """
-    tensors = contiguous(prototypes, features, u, v, u_bias, v_bias, conv_weight, conv_bias)
-    x = _record(*tensors, padding)
-    backend = choice.settle("gpbp", x, backend, True)
-    if backend == "torch":
-        *gradients, _ = derivatives.in_custom_op(_on_torch, (*tensors, padding), grad)
-    else:
-        gradients = package(backend).gpbp_backward(x, grad.contiguous())
-    return tuple(grad.new_empty(0) if g is None else g for g in gradients)  # type: ignore[return-value]
-
-
-@gpbp_backward.register_fake
-def _(grad: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    *tensors, _, _ = args
-    return tuple(grad.new_empty(0) if t is None else t.new_empty(t.shape) for t in tensors)
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    *tensors, ctx.padding, _, ctx.backend = inputs
-    ctx.save_for_backward(*tensors)
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    tensors = ctx.saved_tensors
-    if torch.is_grad_enabled():  # create_graph=True
-        *gradients, _ = derivatives.of_formula(_on_reference, (*tensors, ctx.padding), grad)
-    else:
-        gradients = call(gpbp_backward, grad, *tensors, ctx.padding, ctx.backend)
-    gradients = [None if t is None else g for t, g in zip(tensors, gradients, strict=True)]
-    return *gradients, None, None, None
-
-
-def _on_reference(*args: Any) -> Tensor:
-    return reference.gpbp(_record(*args))
-
-
-def _on_torch(*args: Any) -> Tensor:
-    return torch_backend.gpbp(_record(*args))
-
-
-gpbp_forward.register_autograd(_backward, setup_context=_setup_context)
+GPBP = CustomOp(
+    Relation,
+    f"Tensor prototypes, {BILINEAR_FIELDS}",
+    fake=lambda x: empty_relation(x.bilinear, x.prototypes.shape[2]),
+    gradients=8,
+    join=lambda prototypes, *values: Relation(prototypes, Bilinear(*values)),
+)

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import toan_kernels.backends.torch as torch_backend
-from toan_kernels.backends import reference
-from toan_kernels.backends.select import Backend, package
-from toan_kernels.inputs import Attention, Distance, contiguous, needs_gradient
-from toan_kernels.ops.common import attention, choice, derivatives
-from toan_kernels.ops.common.attention import Softmax
-from toan_kernels.ops.common.checks import Layout, expect_shape, floats, in_type_of_sums, operand
-from toan_kernels.ops.common.eager import call
-from toan_kernels.ops.common.episode import lay_out
-
-MANY_KEYS = 128  # in a class; with fewer, making a prototype again is as quick as saving it
+from toan_kernels.backends.select import Backend
+from toan_kernels.inputs import Attention, Distance
+from toan_kernels.ops.common import eager
+from toan_kernels.ops.common.attention import (
+    ATTENTION_FIELDS,
+    AttentionCall,
+    AttentionOp,
+    Softmax,
+    empty_statistics,
+)
+from toan_kernels.ops.common.checks import Layout, expect_operand, expect_shape, floats
+from toan_kernels.ops.common.labels import count_ways
 
 
 def tomm_distance(
@@ -45,191 +46,54 @@ def tomm_distance(
     Returns:
         The distances […, P, C], in float32 for half types.
     """
-    episode, axes = lay_out(query, key, value, key_mask, layout, labels, ways, backend)
-    query = episode.query
-    (_, queries, _, width), channels = query.shape, episode.value.shape[-1]
-    form = "[…, P, n, c]" if axes.tokens else "[…, P, c, h, w]"
-    if target is not None:
-        target, image = operand("target", target, query), axes.image_shape(channels, axes.positions)
-        expect_shape("target", target, form, *axes.lead, queries, *image)
-        target = axes.flatten(target, queries, backend)
-    elif width == channels:
-        target = query
+    if labels is not None and ways is None:
+        ways = count_ways(labels)
+    tensors = query, target, weights, key, value, key_mask, labels
+    options = layout, ways, softmax, scale, dropout_p
+    call, run = eager.find(TOMM_DISTANCE, _DistanceCall, tensors, options, backend)
+    attention = call.attention(query, key, value, key_mask, labels)
+    if target is None and call.query_factor is None:
+        target = attention.query
     else:
-        raise ValueError(
-            f"target defaults to query, which has {width} channels where value has {channels}: "
-            f"pass a target {form}"
-        )
+        target = call.rows(query if target is None else target, call.query_rows, call.channels)
     if weights is not None:
-        shape = *axes.lead, queries, *axes.positions
-        weights = floats("weights", weights, query)
-        expect_shape("weights", weights, "like query without its channels", *shape)
-        weights = in_type_of_sums(weights, query).reshape(query.shape[:-1])
-    a = attention.with_options(episode, softmax, scale, dropout_p, backend)
-    return run(Distance(a, target, weights), backend).view(*axes.lead, queries, a.ways)
+        weights = weights.to(call.sum_type).reshape(call.query_rows)
+    return run(Distance(attention, target, weights)).view(call.pairs)
 
 
-def run(x: Distance, backend: str) -> Tensor:
-    a, target, weights = x
-    differentiated = needs_gradient(a.query, a.key, a.value, target, weights)
-    backend = choice.backend_for("tomm_distance", x, backend, differentiated)
-    if backend == "reference":
-        return reference.tomm_distance(x)
-    if backend == "torch":
-        return torch_backend.tomm_distance(x)
-    saves = differentiated and _saves_differences(x, backend)
-    out, *_ = call(tomm_distance_forward, target, weights, *a, saves, differentiated, backend)
-    return out
+class _DistanceCall(AttentionCall):
+    def __init__(
+        self, query: Tensor, target: Tensor | None, weights: Tensor | None, *rest: Any
+    ) -> None:
+        super().__init__(query, *rest)
+        axes, queries = self.axes, self.pairs[:-1]
+        form = "[…, P, n, c]" if axes.tokens else "[…, P, c, h, w]"
+        if target is not None:
+            expect_operand("target", target, query)
+            image = axes.image_shape(self.channels, axes.positions)
+            expect_shape("target", target, form, *queries, *image)
+        elif self.width != self.channels:
+            raise ValueError(
+                f"target defaults to query, which has {self.width} channels where value has "
+                f"{self.channels}: pass a target {form}"
+            )
+        if weights is not None:
+            form = "like query without its channels"
+            floats("weights", weights, query)
+            expect_shape("weights", weights, form, *queries, *axes.positions)
+        self.sum_type = torch.promote_types(self.dtype, torch.float32)
 
 
-def _saves_differences(x: Distance, backend: str) -> bool:
-    """Saving each prototype − target spares the C++ backward pass a product. That pays where a
-    class has many keys, and is done only where they take no more memory than the inputs."""
-    a, target, _ = x
-    if not target.is_cpu or target.dtype != torch.float32 or backend not in ("auto", "cpu"):
-        return False
-    if attention.is_recorded():
-        return False
-    unpadded = target.shape[-1] % 16 == 0  # as the kernel writes them
-    many_keys = a.key.shape[1] * a.key.shape[2] >= MANY_KEYS * a.ways
-    inputs = a.query.numel() + a.key.numel() + a.value.numel() + target.numel()
-    return bool(unpadded and many_keys and a.ways * target.numel() <= inputs)
+def _fake(x: Distance) -> tuple[Tensor, Tensor]:
+    out = x.target.new_empty(*x.target.shape[:2], x.attention.ways, dtype=torch.float32)
+    return out, empty_statistics(x)
 
 
-def _empty_differences(target: Tensor, ways: int, saves: bool) -> Tensor:
-    batch, queries, n, channels = target.shape
-    return target.new_empty(batch, queries, ways, n, channels) if saves else target.new_empty(0)
-
-
-def _record(target: Tensor, weights: Tensor | None, *fields: Any) -> Distance:
-    """From the ops' arguments, which list a `Distance` with its `Attention` last."""
-    return Distance(Attention(*fields), target, weights)
-
-
-@torch.library.custom_op("toan::tomm_distance", mutates_args=())
-def tomm_distance_forward(
-    target: Tensor,
-    weights: Tensor | None,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    offsets: Tensor,
-    key_mask: Tensor | None,
-    seed: Tensor | None,
-    shots: int,
-    joint: bool,
-    scale: float,
-    dropout_p: float,
-    keep: bool,
-    saves_differences: bool,
-    differentiated: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The distances, and for the backward pass: statistics, differences and a receipt."""
-    tensors = contiguous(target, weights, query, key, value, offsets, key_mask, seed)
-    x = _record(*tensors, shots, joint, scale, dropout_p, keep)
-    ran = choice.settle("tomm_distance", x, backend, differentiated)
-    differences = _empty_differences(target, x.attention.ways, saves_differences)
-    if ran == "torch":
-        out = torch_backend.tomm_distance(x).contiguous()
-        statistics = attention.empty_statistics(x.attention).zero_()
-        differences.zero_()
-    elif saves_differences:
-        out, statistics = package("cpu").tomm_distance_forward(x, differences)
-    else:
-        out, statistics = package(ran).tomm_distance_forward(x)
-    return out, statistics, differences, attention.receipt(backend, differentiated, ran)
-
-
-@tomm_distance_forward.register_fake
-def _(target: Tensor, weights: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
-    *fields, saves_differences, differentiated, backend = args
-    a = Attention(*fields)
-    out = target.new_empty(*target.shape[:2], a.ways, dtype=torch.float32)
-    differences = _empty_differences(target, a.ways, saves_differences)
-    receipt = attention.receipt(backend, differentiated, backend)
-    return out, attention.empty_statistics(a), differences, receipt
-
-
-@torch.library.custom_op("toan::tomm_distance_backward", mutates_args=())
-def tomm_distance_backward(
-    grad: Tensor,
-    statistics: Tensor,
-    differences: Tensor,
-    receipt: Tensor,
-    target: Tensor,
-    weights: Tensor | None,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    offsets: Tensor,
-    key_mask: Tensor | None,
-    seed: Tensor | None,
-    shots: int,
-    joint: bool,
-    scale: float,
-    dropout_p: float,
-    keep: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of target, weights, query, key and value.
-
-    An op can't return None, so without weights their gradient is empty.
-    """
-    tensors = contiguous(target, weights, query, key, value, offsets, key_mask, seed)
-    args: tuple[Any, ...] = *tensors, shots, joint, scale, dropout_p, keep
-    backend = attention.backend_of(receipt, backend, query)
-    if backend == "torch":
-        dtarget, dweights, dquery, dkey, dvalue, *_ = derivatives.in_custom_op(
-            _on_torch, args, grad
-        )
-    else:
-        inputs = [_record(*args), statistics.contiguous(), grad.contiguous()]
-        if differences.numel() > 0:
-            inputs.append(differences.contiguous())
-        dquery, dkey, dvalue, dtarget, dweights = package(backend).tomm_distance_backward(*inputs)
-    return dtarget, grad.new_empty(0) if dweights is None else dweights, dquery, dkey, dvalue
-
-
-@tomm_distance_backward.register_fake
-def _(
-    grad: Tensor, statistics: Tensor, differences: Tensor, receipt: Tensor, *args: Any
-) -> tuple[Tensor, ...]:
-    target, weights, query, key, value, *_ = args
-    weights = grad.new_empty(0) if weights is None else weights
-    return tuple(t.new_empty(t.shape) for t in (target, weights, query, key, value))
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    target, weights, *fields, _, _, ctx.backend = inputs
-    a, (_, statistics, differences, receipt) = Attention(*fields), output
-    tensors = a.query, a.key, a.value, a.offsets, a.key_mask, a.seed
-    ctx.save_for_backward(statistics, differences, receipt, target, weights, *tensors)
-    ctx.options = a.shots, a.joint, a.scale, a.dropout_p, a.keep
-    ctx.mark_non_differentiable(statistics, differences)
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if grad is None:
-        return (None,) * 16
-    statistics, differences, receipt, target, weights, *tensors = ctx.saved_tensors
-    args = target, weights, *tensors, *ctx.options
-    if torch.is_grad_enabled():  # create_graph=True
-        gradients = derivatives.of_formula(_on_reference, args, grad)
-    else:
-        saved = statistics, differences, receipt
-        gradients = call(tomm_distance_backward, grad, *saved, *args, ctx.backend)
-    dtarget, dweights, dquery, dkey, dvalue = gradients[:5]
-    return dtarget, None if weights is None else dweights, dquery, dkey, dvalue, *[None] * 11
-
-
-def _on_reference(*args: Any) -> Tensor:
-    return reference.tomm_distance(_record(*args))
-
-
-def _on_torch(*args: Any) -> Tensor:
-    return torch_backend.tomm_distance(_record(*args))
-
-
-tomm_distance_forward.register_autograd(_backward, setup_context=_setup_context)
+TOMM_DISTANCE = AttentionOp(
+    Distance,
+    f"{ATTENTION_FIELDS}, Tensor target, Tensor? weights",
+    _fake,
+    results=2,
+    gradients=5,
+    join=lambda *values: Distance(Attention(*values[:-2]), *values[-2:]),
+)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from toan_kernels.backends.cpu import direct, winograd
+from toan_kernels.backends.cpu.layout import CpuPlan
 from toan_kernels.backends.cpu.runtime import (
     BLOCK,
     empty,
@@ -19,6 +20,7 @@ from toan_kernels.backends.cpu.runtime import (
     trimmed,
     zeros,
 )
+from toan_kernels.backends.plan import Gradients, Saved
 from toan_kernels.inputs import Bilinear, Relation
 
 
@@ -124,3 +126,11 @@ def gpbp_backward(
         dconv_weight = layout.weight_gradient(x.conv_weight, dconv)
         dconv_bias = grad.sum((0, 1, 2, 3, 4), dtype=torch.float32)
     return dprototypes, dfeatures, du, dv, du_bias, dv_bias, dconv_weight, dconv_bias
+
+
+class GpbpPlan(CpuPlan[Relation]):
+    def forward(self, x: Relation) -> tuple[Tensor, Saved]:
+        return gpbp_forward(x), ()
+
+    def backward(self, x: Relation, saved: Saved, grad: Tensor) -> Gradients:
+        return gpbp_backward(x, grad)

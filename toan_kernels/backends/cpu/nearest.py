@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from toan_kernels.backends.cpu.layout import CpuPlan
 from toan_kernels.backends.cpu.runtime import LANES, empty, padded, round_up, run, zeros
+from toan_kernels.backends.cpu.tomm import even_offsets
+from toan_kernels.backends.plan import Gradients, Saved
 from toan_kernels.inputs import Search
 
 PIECE = 1 << 21  # elements that are copied at a time, where the kernels can't read a tensor itself
@@ -95,3 +98,19 @@ def _joined(tensor: Tensor, pieces: Iterator[Tensor]) -> Tensor:
         gradient[first : first + len(piece)] = piece[:, : vectors.shape[1]]
         first += len(piece)
     return gradient.view(tensor.shape)
+
+
+class NearestPlan(CpuPlan[Search]):
+    def __init__(self, x: Search, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        self.offsets = even_offsets(x)
+
+    def forward(self, x: Search) -> tuple[tuple[Tensor, Tensor], Saved]:
+        values, indices = nearest_forward(self._with_offsets(x))
+        return (values, indices), (indices,)
+
+    def backward(self, x: Search, saved: Saved, grad: Tensor) -> Gradients:
+        return nearest_backward(self._with_offsets(x), saved[0], grad)
+
+    def _with_offsets(self, x: Search) -> Search:
+        return x._replace(offsets=self.offsets) if x.offsets is None else x

@@ -1,7 +1,9 @@
 """Calling the extension: instruction sets, threads and buffers."""
 
+import functools
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ VECTOR_BYTES = 64  # of the widest vector; the kernels see channels padded to wh
 LANES = VECTOR_BYTES // torch.float32.itemsize
 BLOCK = 64  # channels of Z, or of a conv's input, that the kernels hold at a time
 HUGE_PAGE = 2 << 20
+CPU = torch.device("cpu")
 
 _KERNELS = {
     name: {torch.float32: float32, torch.bfloat16: bfloat16}
@@ -26,6 +29,7 @@ def instruction_sets(dtype: torch.dtype = torch.float32) -> list[str]:
     return [name for name, kernels in _KERNELS.items() if kernels.get(dtype)]
 
 
+@functools.cache
 def instruction_set() -> str:
     """The set in use: the best, unless the environment variable TOAN_CPU_ISA names another."""
     name = os.environ.get("TOAN_CPU_ISA") or next(iter(_KERNELS))
@@ -39,6 +43,11 @@ def kernel_type(tensor: Tensor) -> torch.dtype:
     return tensor.dtype if _KERNELS[instruction_set()].get(tensor.dtype) else torch.float32
 
 
+def kernels(dtype: torch.dtype = torch.float32) -> dict[str, Callable[..., None]]:
+    """By name. Each takes the number of threads last."""
+    return _KERNELS[instruction_set()][dtype]
+
+
 def run(kernel: str, *args: Any, dtype: torch.dtype = torch.float32) -> None:
     """A struct of csrc/cpu/kernels.h is passed as a dict of its fields, or as None if absent."""
     _KERNELS[instruction_set()][dtype][kernel](*args, torch.get_num_threads())
@@ -50,7 +59,7 @@ def parts(tasks: int) -> int:
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    out = torch.empty(shape, dtype=dtype, device="cpu")
+    out = torch.empty(shape, dtype=dtype, device=CPU)
     if out.nbytes >= HUGE_PAGE:
         native.prefer_huge_pages(out.data_ptr(), out.nbytes)
     return out

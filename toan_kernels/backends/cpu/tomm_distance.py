@@ -1,51 +1,56 @@
 """TOMM's distances on the CPU. The kernels give each position's square, [B, P, C, n]."""
 
+import torch
 from torch import Tensor
 
-from toan_kernels.backends.cpu import tomm
-from toan_kernels.backends.cpu.runtime import (
-    empty,
-    empty_padded,
-    gradient_of,
-    kernel_type,
-    padded,
-    run,
-)
+from toan_kernels.backends.cpu.layout import CpuPlan
+from toan_kernels.backends.cpu.runtime import LANES, empty, empty_padded, gradient_of, padded, run
+from toan_kernels.backends.cpu.tomm import TommPlan, trimmed_gradients
+from toan_kernels.backends.plan import Gradients, Saved
 from toan_kernels.inputs import Distance
 
+MANY_KEYS = 128  # in a class; with fewer, making a prototype again is as quick as saving it
 
-def _empty_squares(x: Distance) -> Tensor:
-    batch, queries, n, _ = x.target.shape
-    return empty(batch, queries, x.attention.ways, n)
+
+def _saves_differences(x: Distance) -> bool:
+    """Saving each prototype − target spares the backward pass a product. That pays where a class
+    has many keys, and is done only where they take no more memory than the inputs."""
+    a, target, _ = x
+    as_written = target.dtype == torch.float32 and target.shape[-1] % LANES == 0
+    many_keys = a.key.shape[1] * a.key.shape[2] >= MANY_KEYS * a.ways
+    inputs = a.query.numel() + a.key.numel() + a.value.numel() + target.numel()
+    return as_written and many_keys and a.ways * target.numel() <= inputs
 
 
 def _weighted(squares: Tensor, x: Distance) -> Tensor:
     return squares if x.weights is None else squares * x.weights[:, :, None]
 
 
-def tomm_distance_forward(x: Distance, differences: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """If `differences` is given, it receives each prototype − target, [B, P, C, n, c].
+class DistancePlan(CpuPlan[Distance]):
+    saves = True
 
-    The inputs must then need no conversion and no padding: float32, with c a multiple of 16.
-    """
-    dtype, statistics = kernel_type(x.target), tomm.empty_statistics(x.attention)
-    inputs = tomm.attention(x.attention, dtype), statistics, padded(x.target, dtype)
-    squares = _empty_squares(x)
-    run("tomm_distance_forward", *inputs, squares, differences, dtype=dtype)
-    return _weighted(squares, x).sum(-1), statistics
+    def __init__(self, x: Distance, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        self.tomm = TommPlan(x.attention, differentiated)
+        self.saves_differences = differentiated and _saves_differences(x)
+        self.saves_statistics = self.tomm.saves_statistics and not self.saves_differences
 
+    def forward(self, x: Distance) -> tuple[Tensor, Saved]:
+        dtype, shape = self.tomm.dtype, self.tomm.out_shape
+        statistics, squares = self.tomm.empty_statistics(x.attention), empty(*shape[:-1])
+        differences = empty(*shape) if self.saves_differences else None
+        inputs = self.tomm.describe(x.attention), statistics, padded(x.target, dtype)
+        run("tomm_distance_forward", *inputs, squares, differences, dtype=dtype)
+        return _weighted(squares, x).sum(-1), (statistics, differences)
 
-def tomm_distance_backward(
-    x: Distance, statistics: Tensor, grad: Tensor, differences: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of query, key, value, target and weights."""
-    dtype, squares, grad = kernel_type(x.target), _empty_squares(x), grad[..., None]
-    inputs = tomm.attention(x.attention, dtype), statistics, padded(x.target, dtype)
-    dsquares = _weighted(grad, x).expand_as(squares).contiguous()
-    gradients = tomm.empty_gradients(x.attention, dtype)
-    dtarget = empty_padded(*x.target.shape, dtype=dtype)
-    outputs = gradients, dtarget, None if x.weights is None else squares
-    run("tomm_distance_backward", *inputs, dsquares, *outputs, differences, dtype=dtype)
-    dweights = None if x.weights is None else (grad * squares).sum(2)
-    dquery, dkey, dvalue = tomm.trimmed_gradients(x.attention, gradients)
-    return dquery, dkey, dvalue, gradient_of(x.target, dtarget), dweights
+    def backward(self, x: Distance, saved: Saved, grad: Tensor) -> Gradients:
+        dtype, squares, grad = self.tomm.dtype, empty(*self.tomm.out_shape[:-1]), grad[..., None]
+        inputs = self.tomm.describe(x.attention), saved[0], padded(x.target, dtype)
+        dsquares = _weighted(grad, x).expand_as(squares).contiguous()
+        gradients = self.tomm.empty_gradients(x.attention)
+        dtarget = empty_padded(*x.target.shape, dtype=dtype)
+        outputs = gradients, dtarget, None if x.weights is None else squares
+        differences = saved[1] if self.saves_differences else None
+        run("tomm_distance_backward", *inputs, dsquares, *outputs, differences, dtype=dtype)
+        dweights = None if x.weights is None else (grad * squares).sum(2)
+        return *trimmed_gradients(x.attention, gradients), gradient_of(x.target, dtarget), dweights

@@ -4,22 +4,37 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toan_kernels.backends.cpu import gpbp, tomm
-from toan_kernels.backends.cpu.runtime import empty, kernel_type
+from toan_kernels.backends.cpu import gpbp
+from toan_kernels.backends.cpu.layout import CpuPlan
+from toan_kernels.backends.cpu.runtime import empty
+from toan_kernels.backends.cpu.tomm import TommPlan
+from toan_kernels.backends.plan import Saved
 from toan_kernels.inputs import AlignedRelation, Relation
 
 CHUNK = 1 << 22  # elements of prototypes that exist at a time, where the two run in turn
 
 
-def tomm_gpbp_forward(relation: AlignedRelation) -> Tensor:
+class OnePassPlan(CpuPlan[AlignedRelation]):
     """The one-pass kernel is float32, so with bfloat16 products the two ops are faster apart."""
+
+    def __init__(self, x: AlignedRelation, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        self.tomm = TommPlan(x.attention, differentiated=False)
+
+    def forward(self, x: AlignedRelation) -> tuple[Tensor, Saved]:
+        if self.tomm.dtype != torch.float32:
+            return _in_turn(x), ()
+        source, ways = self.tomm.describe(x.attention), x.attention.ways
+        return gpbp.relate("tomm_gpbp_forward", source, ways, x.bilinear, x.pool), ()
+
+
+def _in_turn(relation: AlignedRelation) -> Tensor:
     a, x, pool = relation
-    if kernel_type(a.query) == torch.float32:
-        return gpbp.relate("tomm_gpbp_forward", tomm.attention(a, torch.float32), a.ways, x, pool)
     size = max(torch.get_num_threads(), CHUNK // (x.features[:, 0].numel() * a.ways))
     for first in range(0, a.query.shape[1], size):
         chunk = slice(first, first + size)
-        prototypes, _ = tomm.tomm_forward(a._replace(query=a.query[:, chunk]))
+        few = a._replace(query=a.query[:, chunk].contiguous())
+        prototypes, _ = TommPlan(few, differentiated=False).forward(few)
         part = x._replace(features=x.features[:, chunk])
         maps = gpbp.gpbp_forward(Relation(prototypes.unflatten(3, x.features.shape[2:4]), part))
         if pool:

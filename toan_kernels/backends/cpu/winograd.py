@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from toan_kernels.backends.cpu.layout import CpuPlan
 from toan_kernels.backends.cpu.runtime import (
     BLOCK,
     LANES,
@@ -21,6 +22,7 @@ from toan_kernels.backends.cpu.runtime import (
     run,
     trimmed,
 )
+from toan_kernels.backends.plan import Gradients, Saved
 from toan_kernels.inputs import Conv
 
 WEIGHT_TILES = 80  # tiles whose products take as long as transforming and reading the weights
@@ -97,18 +99,18 @@ def weight_gradient(weight: Tensor, sums: Tensor) -> Tensor:
     return taps.to(weight.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
-def conv_forward(x: Conv) -> Tensor:
-    count, height, width, _ = x.maps.shape
-    out = empty_padded(count, *output_size(height, width, x.padding, x.pool), len(x.weight))
-    conv = describe_forward(x.weight, x.bias, out, x.padding, x.slope, x.pool)
-    run("conv_forward", padded(x.maps), conv, out)
-    return trimmed(out, len(x.weight), x.maps.dtype)
+class ConvPlan(CpuPlan[Conv]):
+    def forward(self, x: Conv) -> tuple[Tensor, Saved]:
+        count, height, width, _ = x.maps.shape
+        out = empty_padded(count, *output_size(height, width, x.padding, x.pool), len(x.weight))
+        conv = describe_forward(x.weight, x.bias, out, x.padding, x.slope, x.pool)
+        run("conv_forward", padded(x.maps), conv, out)
+        return trimmed(out, len(x.weight), x.maps.dtype), ()
 
-
-def conv_backward(x: Conv, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of maps, weight and bias, for a conv with no activation or pool."""
-    dmaps = empty_padded(*x.maps.shape)
-    conv, sums = describe_backward(x.weight, grad, x.padding, parts(len(x.maps)))
-    run("conv_backward", padded(x.maps), conv, padded(grad), dmaps, sums)
-    dbias = grad.sum((0, 1, 2), dtype=torch.float32)
-    return gradient_of(x.maps, dmaps), weight_gradient(x.weight, sums), dbias
+    def backward(self, x: Conv, saved: Saved, grad: Tensor) -> Gradients:
+        """For a conv with no activation or pool."""
+        dmaps = empty_padded(*x.maps.shape)
+        conv, sums = describe_backward(x.weight, grad, x.padding, parts(len(x.maps)))
+        run("conv_backward", padded(x.maps), conv, padded(grad), dmaps, sums)
+        dbias = grad.sum((0, 1, 2), dtype=torch.float32)
+        return gradient_of(x.maps, dmaps), weight_gradient(x.weight, sums), dbias

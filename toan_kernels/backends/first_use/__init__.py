@@ -3,18 +3,17 @@
 import functools
 import sys
 import threading
+import warnings
 from concurrent.futures import Future
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 
-from toan_kernels.backends.first_use import blocks, store
+from toan_kernels.backends.first_use import blocks, gpu, store
 from toan_kernels.backends.first_use.check import Choice, DeviceFault, check_and_time
-from toan_kernels.backends.first_use.key import key_of
+from toan_kernels.backends.first_use.key import RACED, key_of
 from toan_kernels.backends.first_use.store import Key
-from toan_kernels.backends.select import warn_once
-from toan_kernels.backends.triton.samples import GRADIENTS
+from toan_kernels.inputs import OPS, map_tensors
 
 PLEASE_REPORT = "Please send us this message and the output of `python -m toan_kernels`."
 
@@ -23,17 +22,21 @@ _warned: set[str] = set()  # ops
 _one_at_a_time = threading.Lock()
 
 
-def prefers_triton(op: str, x: Any, differentiated: bool) -> bool:
-    """From memory, from disk, or from a check made now. `x` is the op's record of `inputs.py`."""
-    key = key_of(op, x, differentiated) if op in GRADIENTS else blocks.key_of(op, x, differentiated)
+def winner(x: Any, differentiated: bool) -> str | None:
+    """The back end for a record of `inputs.py`: from memory, from disk, or from a check made now.
+
+    None while a graph is being captured, if it would take a check: that waits for the GPU.
+    """
+    op = OPS[type(x)]
+    key = key_of(op, x, differentiated) if op in RACED else blocks.key_of(op, x, differentiated)
     if key not in _backends:
+        choice = store.read(key)
+        if choice is None and gpu.is_capturing(key.device):
+            return None
         with _one_at_a_time:
             if key not in _backends:
-                choice = store.read(key)
-                if choice is None and _capturing(key.device):
-                    return False  # a check would wait for the GPU, which a capture forbids
                 _remember(key, choice or _check_in_a_thread(key, x))
-    return _backends[key] == "triton"
+    return _backends[key]
 
 
 def _remember(key: Key, choice: Choice) -> None:
@@ -41,9 +44,11 @@ def _remember(key: Key, choice: Choice) -> None:
     if choice.fault and key.op not in _warned:
         _warned.add(key.op)
         because = choice.fault.splitlines()[0]
-        warn_once(
+        warnings.warn(
             f"toan_kernels is using its torch back end for {key}, because {because}. "
-            + PLEASE_REPORT
+            + PLEASE_REPORT,
+            RuntimeWarning,
+            stacklevel=1,
         )
 
 
@@ -51,12 +56,16 @@ def _check_in_a_thread(key: Key, x: Any) -> Choice:
     """A new thread has none of the caller's autocast, inference mode, dispatch modes, saved tensor
     hooks or memory pool, and may use autograd even from within a custom op."""
     _announce("the conv blocks" if isinstance(key, blocks.BlockKey) else key.op)
+    # The compiler's garbage keeps the check's frames alive. A tensor of the caller's in one of them
+    # would stay in the pool of a compiled graph, which PyTorch then takes for a leak.
+    x = map_tensors(x, _without_values)
+    on_the_callers_stream = gpu.beside_the_caller(key.device)
     outcome: Future[Choice] = Future()
     cancelled = threading.Event()
 
     def work() -> None:
         try:
-            with torch.cuda.device(key.device) if key.device.type == "cuda" else nullcontext():
+            with on_the_callers_stream:
                 if isinstance(key, blocks.BlockKey):
                     outcome.set_result(blocks.check_block(key, x))
                 else:
@@ -88,5 +97,5 @@ def _announce(what: str) -> None:
     )
 
 
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

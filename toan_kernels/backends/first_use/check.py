@@ -3,7 +3,7 @@
 import math
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +13,12 @@ from torch import Tensor
 from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources
 
-import toan_kernels.backends.torch
+import toan_kernels.backends.torch as torch_backend
 from toan_kernels.backends import reference
+from toan_kernels.backends.first_use import gpu
 from toan_kernels.backends.first_use.key import CacheKey
+from toan_kernels.backends.formula import Formula
 from toan_kernels.backends.triton.samples import (
-    GRADIENTS,
     Counts,
     Results,
     changed,
@@ -27,9 +28,12 @@ from toan_kernels.backends.triton.samples import (
     on_triton,
     output_gradient,
     relative_error,
+    results_of,
     sample,
+    triton_plan,
 )
 from toan_kernels.backends.triton.timing import device_seconds
+from toan_kernels.inputs import tensors_of
 
 ROUNDS = 3  # a time is the least of so many
 FLOAT32_BOUND = 1e-4
@@ -73,7 +77,7 @@ def check_and_time(key: CacheKey, x: Any, cancelled: threading.Event) -> Choice:
     """Call it in a new thread. An error that isn't Triton's own, such as a full GPU, is raised."""
     # The device's autograd thread may be the one that is waiting for this choice.
     with torch.autograd.set_multithreading_enabled(False):
-        wait_for(key.device)  # an earlier fault of the caller's is raised here, as theirs
+        gpu.wait_for(key.device)  # an earlier fault of the caller's is raised here, as theirs
         check = _Check(key, x, cancelled)
         try:
             check.against_float64()
@@ -100,7 +104,7 @@ class _Check:
         sizes = dict(self.key.sizes)
         huge = "key" in sizes and sizes["query"][0] * sizes["key"][0] > MOST_LOGITS
         inputs = changed(x, in_float64), in_float64("grad", grad)
-        truth = on_torch(self.key.op, *inputs, toan_kernels.backends.torch if huge else reference)
+        truth = on_torch(*inputs) if huge or self.key.op == "nearest" else on_reference(*inputs)
         compare(got, truth, self.bound)
         self.result_bytes = got["result"].nbytes * _rows(self.x) / _rows(x)
 
@@ -112,15 +116,15 @@ class _Check:
                 return Choice("triton", {})
             x = sample(self.key.op, self.x, counts, self.key.device)
             got, grad = self.run_triton(x)
-            compare(got, on_torch(self.key.op, x, grad), 2 * self.bound)  # both have an error
+            compare(got, on_torch(x, grad), 2 * self.bound)  # both have an error
             del got
             if not self.key.timed:
                 return Choice("triton", {})
-            times = self.time({"triton": on_triton, "torch": on_torch}, x, grad)
+            times = self.time(x, grad)
         except (TritonFault, DeviceFault, _Cancelled):
             raise
         except Exception:  # a full GPU, or the caller's `sdpa_kernel`: the kernels are still right
-            wait_for(self.key.device)
+            gpu.wait_for(self.key.device)
             return Choice("triton", {}, lasting=False)
         return Choice(min(times, key=times.__getitem__), times)
 
@@ -136,7 +140,7 @@ class _Check:
         batch, queries, ways, supports = self.counts
         rows_a_query = _rows(self.x) // (batch * queries) * supports // ways
 
-        # What one query and two allocate, freed or not, shows the most that any number can hold.
+        # Memory grows in line with the queries, so measure it at one and at two.
         one = self.allocated(Counts(1, 1, ways, supports))
         if one > room:
             return None
@@ -150,39 +154,40 @@ class _Check:
 
     def allocated(self, counts: Counts) -> int:
         """The bytes of a sample, of the kernels' results, and of all that `torch` allocates."""
-        before = _ever_allocated(self.key.device)
         x = sample(self.key.op, self.x, counts, self.key.device)
-        sample_bytes = _ever_allocated(self.key.device) - before
         got, grad = self.run_triton(x)
-        kept = sum(t.nbytes for t in [*got.values(), grad] if t is not None)
+        kept = sum(t.nbytes for t in [*tensors_of(x), *got.values(), grad] if t is not None)
         del got
-        on_torch(self.key.op, x, grad)  # the first call also makes workspaces, which stay
-        before = _ever_allocated(self.key.device)
-        on_torch(self.key.op, x, grad)
-        return sample_bytes + kept + _ever_allocated(self.key.device) - before
+        with gpu.Allocations() as allocations:
+            on_torch(x, grad)
+        return kept + allocations.bytes
 
     def run_triton(self, x: Any) -> tuple[Results, Tensor | None]:
         """The results, and the gradient of the output that they were made with."""
         if self.cancelled.is_set():
             raise _Cancelled
         with errors_as_tritons(self.key.device):
-            results, grad = on_triton(self.key.op, x, None), None
-            if self.key.differentiated and GRADIENTS[self.key.op]:
+            results, grad = on_triton(x, None), None
+            if self.key.differentiated:
                 grad = output_gradient(results.pop("result"))
-                results = on_triton(self.key.op, x, grad)
+                results = on_triton(x, grad)
         return results, grad
 
-    def time(
-        self, backends: dict[str, Callable[..., Results]], x: Any, grad: Tensor | None
-    ) -> dict[str, float]:
-        microseconds = dict.fromkeys(backends, math.inf)
+    def time(self, x: Any, grad: Tensor | None) -> dict[str, float]:
+        differentiated = grad is not None
+        plans = triton_plan(x, differentiated), torch_backend.plan(x, differentiated)
+        microseconds = {plan.backend: math.inf for plan in plans}
         for _ in range(ROUNDS):
-            for name, run in backends.items():
+            for plan in plans:
                 if self.cancelled.is_set():
                     raise _Cancelled
-                seconds = device_seconds(partial(run, self.key.op, x, grad), self.key.device)
-                microseconds[name] = min(microseconds[name], 1e6 * seconds)
+                seconds = device_seconds(partial(results_of, plan, x, grad), self.key.device)
+                microseconds[plan.backend] = min(microseconds[plan.backend], 1e6 * seconds)
         return microseconds
+
+
+def on_reference(x: Any, grad: Tensor | None) -> Results:
+    return results_of(Formula("reference", reference.FORMULAS[type(x)]), x, grad)
 
 
 def bound_for(dtype: torch.dtype, precision: str) -> float:
@@ -196,14 +201,14 @@ def errors_as_tritons(device: torch.device) -> Iterator[None]:
     """Around launches of our kernels, for which it waits. A full GPU stays the caller's error."""
     try:
         yield
-        wait_for(device)
+        gpu.wait_for(device)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
         message = f"Triton raised {summary}\n{traceback.format_exc()}"
         try:
-            wait_for(device)
+            gpu.wait_for(device)
         except RuntimeError:
             raise DeviceFault(message) from error
         # Any other error, such as an interrupted ptxas or a full disk, may not come again.
@@ -212,8 +217,8 @@ def errors_as_tritons(device: torch.device) -> Iterator[None]:
 
 
 def compare(got: Results, truth: Results, bound: float) -> None:
-    for name, expected in truth.items():
-        if not (error := relative_error(got[name], expected)) <= bound:  # also true of NaN
+    for name, result in got.items():
+        if not (error := relative_error(result, truth[name])) <= bound:  # also true of NaN
             raise TritonFault(
                 f"Triton disagrees with PyTorch: the {name} is off by {error:.1e}, "
                 f"where {bound:.1e} is allowed",
@@ -237,15 +242,3 @@ def in_float64(name: str, value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     return value.cpu().double() if value.is_floating_point() else value.cpu()
-
-
-def _ever_allocated(device: torch.device) -> int:
-    """A running total, which unlike the peak needs no reset that the caller would notice."""
-    if device.type != "cuda":
-        return 0
-    return int(torch.cuda.memory_stats(device)["allocated_bytes.all.allocated"])
-
-
-def wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

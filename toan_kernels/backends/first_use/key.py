@@ -9,6 +9,7 @@ from torch import Tensor
 from toan_kernels.backends.triton import launch
 from toan_kernels.backends.triton.samples import COUNTED_AXES, counts_of, fields_of
 
+RACED = ("tomm", "tomm_distance", "gpbp", "tomm_gpbp", "nearest")  # `blocks.py` checks the others
 SHOWN = ("query", "value", "features", "u", "conv_weight")  # enough to tell a reader the sizes
 
 
@@ -46,6 +47,7 @@ def key_of(op: str, x: Any, differentiated: bool) -> CacheKey:
         sizes = {name: (_power_of_4(size[0]), *size[1:]) for name, size in sizes.items() if size}
     options = {
         "several shots": counts.S > counts.C,
+        "pooled": fields.get("pool"),
         "labels": fields.get("shots") == 0,
         "joint": fields.get("joint"),
         "scale ≤ 0": fields.get("scale", 1) <= 0,

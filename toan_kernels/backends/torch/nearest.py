@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from toan_kernels.backends.torch.classes import classes_of
+from toan_kernels.backends.plan import Gradients, Plan, Saved
+from toan_kernels.backends.torch.classes import classes_of, first_supports
 from toan_kernels.inputs import Search, at_least_float32, full_precision
 
 # The most elements of any temporary tensor. Several exist at once, of up to 8 bytes an element.
@@ -22,6 +23,17 @@ SMALLEST_GROUP, LARGEST_GROUP = 8, 32
 FEW = 8  # up to this k, taking the maximum k times is faster than sorting
 NOISE = 2**-48  # a squared distance below this share of |q|² is lost in the rounding of float64
 SORT_COST = 8  # temporary elements for each candidate that is sorted
+
+
+class NearestPlan(Plan[Search]):
+    backend = "torch"
+
+    def forward(self, x: Search) -> tuple[tuple[Tensor, Tensor], Saved]:
+        values, indices = nearest_forward(x)
+        return (values, indices), (indices,)
+
+    def backward(self, x: Search, saved: Saved, grad: Tensor) -> Gradients:
+        return nearest_backward(x, saved[0], grad)
 
 
 def nearest_forward(x: Search) -> tuple[Tensor, Tensor]:
@@ -164,6 +176,7 @@ def _top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def _best_of_classes(x: Search, scores: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
     """Each support's k best [B, R, S, k] → each class's [B, R, C, k]."""
+    assert x.offsets is not None
     (_, supports, m, _), classes, offsets = x.key.shape, classes_of(x), x.offsets.long()
     shots = torch.arange(supports, device=scores.device) - offsets[classes]
     places = (places + shots[:, None] * m).flatten(2)
@@ -206,7 +219,7 @@ def _matches(x: Search, indices: Tensor) -> Iterator[tuple[slice, Tensor, Tensor
         position, pair = result % n, result // n
         way, query = pair % x.ways, pair // x.ways  # queries are counted through all episodes
         # Under graph capture labels are unchecked, and a bad one must not index out of bounds.
-        in_episode = (x.offsets[way].long() * m + indices[part]).clamp(0, supports * m - 1)
+        in_episode = (first_supports(x, way) * m + indices[part]).clamp(0, supports * m - 1)
         key = query // queries * supports * m + in_episode
         yield part, query * n + position, key, indices[part] >= 0
 

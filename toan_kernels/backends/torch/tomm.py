@@ -148,6 +148,7 @@ def gemm(x: Attention, first_query: int = 0) -> Tensor:
 def _shots_present(x: Attention) -> Tensor:
     """[B or 1, C]: what a class's sum over its shots is divided by. A masked shot is absent."""
     if x.key_mask is None:
+        assert x.offsets is not None
         return x.offsets.diff()[None]
     return _class_sums(x.key_mask.any(-1), x).clamp_min(1)
 

@@ -1,47 +1,58 @@
 """The Triton back end, for NVIDIA GPUs."""
 
 import functools
+from typing import Any
 
 import torch
 import triton
 
-from .conv import conv_forward
-from .fold import fold_forward
-from .gpbp_bwd import gpbp_backward
-from .gpbp_fwd import gpbp_forward
-from .moments import moments_backward, moments_forward
-from .nearest_bwd import nearest_backward
-from .nearest_fwd import nearest_forward
-from .normalise import activate_forward, normalise_backward, normalise_forward
-from .stem import stem_backward, stem_forward, stem_moments_forward
-from .tomm_bwd import tomm_backward
-from .tomm_distance_bwd import tomm_distance_backward
-from .tomm_distance_fwd import tomm_distance_forward
-from .tomm_fwd import tomm_forward
-from .tomm_gpbp_fwd import tomm_gpbp_forward
+from toan_kernels import inputs
+from toan_kernels.backends.plan import Plan
 
-__all__ = [
-    "activate_forward",
-    "conv_forward",
-    "fold_forward",
-    "gpbp_backward",
-    "gpbp_forward",
-    "moments_backward",
-    "moments_forward",
-    "nearest_backward",
-    "nearest_forward",
-    "normalise_backward",
-    "normalise_forward",
-    "stem_backward",
-    "stem_forward",
-    "stem_moments_forward",
-    "tomm_backward",
-    "tomm_distance_backward",
-    "tomm_distance_forward",
-    "tomm_forward",
-    "tomm_gpbp_forward",
-    "why_not",
-]
+from .conv import ConvPlan
+from .fold import FoldPlan
+from .gpbp import GpbpPlan
+from .moments import MomentsGradientPlan, MomentsPlan
+from .nearest import NearestPlan
+from .nearest_fwd import MOST_K
+from .normalise import ActivatePlan, NormalisePlan
+from .stem import StemMomentsPlan, StemPlan
+from .tomm import DistancePlan, TommPlan
+from .tomm_gpbp_fwd import OnePassPlan
+
+__all__ = ["plan", "why_not"]
+
+
+def plan(x: Any, differentiated: bool) -> Plan[Any] | None:
+    """None if there is no kernel for this record. Nothing is compiled until the plan runs."""
+    match x:
+        case inputs.Attention():
+            return TommPlan(x, differentiated)
+        case inputs.Distance():
+            return DistancePlan(x, differentiated)
+        case inputs.Search() if x.k <= MOST_K:
+            return NearestPlan(x, differentiated)
+        case inputs.Relation():
+            return GpbpPlan(x, differentiated)
+        case inputs.AlignedRelation() if not differentiated:
+            return OnePassPlan(x, differentiated)
+        case inputs.Conv() if not differentiated:
+            return ConvPlan(x, differentiated)
+        case inputs.Stem():
+            return StemPlan(x, differentiated)
+        case inputs.Activation() if not differentiated:
+            return ActivatePlan(x, differentiated)
+        case inputs.Normalisation():
+            return NormalisePlan(x, differentiated)
+        case inputs.Folding() if not differentiated:
+            return FoldPlan(x, differentiated)
+        case inputs.Images() if not differentiated:
+            return StemMomentsPlan(x, differentiated)
+        case inputs.Rows() if not differentiated:
+            return MomentsPlan(x, differentiated)
+        case inputs.MomentsGradient() if not differentiated:
+            return MomentsGradientPlan(x, differentiated)
+    return None
 
 
 @functools.cache

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import Plan, plan_with
+from .launch import Tiling, tiling_with
 from .tables import Config
 
 CONFIG = Config(rows=32, width=64, warps=4, stages=2, per_sm=4, products="tf32x3")
 
 
-def plan_of(like: Tensor, precision: str = "float32") -> Plan:
-    return plan_with(CONFIG, like.device, precision)
+def tiling_of(like: Tensor, precision: str = "float32") -> Tiling:
+    return tiling_with(CONFIG, like.device, precision)
 
 
 @triton.jit

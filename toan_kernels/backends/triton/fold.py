@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from toan_kernels.inputs import Folding, contiguous
+from toan_kernels.backends.plan import Saved
+from toan_kernels.inputs import Folding
 
-from .cells import plan_of
-from .launch import cdiv, launch
+from .cells import tiling_of
+from .launch import TritonPlan, cdiv
 from .normalise import Affine
 
 BLOCK = tl.constexpr(1024)
@@ -32,15 +33,18 @@ def fold_kernel(weight, bias, norm, folded_weight, folded_bias, size, fan_in):
     tl.store(folded_bias + channel, tl.load(norm.bias + channel, first) + gain * shift, first)
 
 
-def fold_forward(x: Folding) -> tuple[Tensor, Tensor]:
-    """The bias is float32."""
-    weight = x.weight
-    if not weight.is_contiguous(memory_format=torch.channels_last):  # any order within a channel
-        weight = weight.contiguous()
-    bias, shift, gain, mean, variance = contiguous(x.bias, x.shift, x.gain, x.mean, x.variance)
-    folded_weight = torch.empty_like(weight, dtype=x.dtype)
-    folded_bias = weight.new_empty(len(weight), dtype=torch.float32)
-    tensors = weight, bias, Affine(shift, gain, mean, variance, x.eps), folded_weight, folded_bias
-    sizes = weight.numel(), weight.shape[1:].numel()
-    launch(fold_kernel, cdiv(sizes[0], BLOCK.value), plan_of(weight), weight, *tensors, *sizes)
-    return folded_weight, folded_bias
+class FoldPlan(TritonPlan[Folding]):
+    """The folded bias is float32."""
+
+    def __init__(self, x: Folding, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        self.sizes = x.weight.numel(), x.weight.shape[1:].numel()
+        programs = cdiv(self.sizes[0], BLOCK.value)
+        self.launch = tiling_of(x.weight).launch(fold_kernel, programs, x.weight)
+
+    def forward(self, x: Folding) -> tuple[tuple[Tensor, Tensor], Saved]:
+        weight = torch.empty_like(x.weight, dtype=x.dtype)
+        bias = weight.new_empty(len(weight), dtype=torch.float32)
+        norm = Affine(x.shift, x.gain, x.mean, x.variance, x.eps)
+        self.launch(x.weight, x.bias, norm, weight, bias, *self.sizes)
+        return (weight, bias), ()

@@ -14,20 +14,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from toan_kernels.inputs import Relation
+from toan_kernels.backends.plan import Gradients
+from toan_kernels.inputs import Bilinear
 
 from .gpbp_fwd import projections_of
 from .gpbp_tiles import (
     GpbpSizes,
     activate,
     factors,
-    gpbp_plan,
+    gpbp_tiling,
     input_position,
     line_rows,
     projection_tile,
     relation_channels,
 )
-from .launch import MIN_BLOCK, MIN_WARPS, Plan, cdiv, launch
+from .launch import MIN_BLOCK, MIN_WARPS, Tiling, cdiv
 from .tiles import divide, dot, inner, load, locate, round_to_tf32, steps, store
 
 
@@ -188,10 +189,10 @@ def gpbp_bwd_conv_kernel(
 
 
 @functools.cache
-def fit_warps(plan: Plan, G: GpbpSizes) -> Plan:
+def fit_warps(tiling: Tiling, G: GpbpSizes) -> Tiling:
     """A warp takes 16 channels of Z or more, so a narrow block gets more programs of fewer."""
-    warps = min(plan.config.warps, max(MIN_WARPS, G.block_m // 16))
-    return replace(plan, config=plan.config.with_warps(warps))
+    warps = min(tiling.config.warps, max(MIN_WARPS, G.block_m // 16))
+    return replace(tiling, config=tiling.config.with_warps(warps))
 
 
 @functools.cache
@@ -200,45 +201,42 @@ def fit_rows(G: GpbpSizes) -> GpbpSizes:
     return replace(G, block_rows=max(MIN_BLOCK, G.block_rows // 2)) if G.block_c > 32 else G
 
 
-def conv_gradient(x: Relation, weight: Tensor, grad: Tensor) -> Tensor:
-    prototypes, bilinear = x
-    B, P, C = prototypes.shape[:3]
-    plan, G = gpbp_plan("gpbp_bwd_conv", bilinear)
-    plan = fit_warps(plan, G)
-    owners = 3 * G.blocks * cdiv(G.o, G.block_o)
-    splits = plan.splits(owners, cdiv(B * P * G.out_h * G.line, G.block_rows) * C)
-    dtaps = weight.new_empty((splits, 3, 3, G.m, G.o), dtype=torch.float32)
-    args = grad, prototypes, bilinear.features, projections_of(bilinear), dtaps, B * P, C, splits, G
-    launch(gpbp_bwd_conv_kernel, owners * splits, plan, prototypes, *args)
-    return weight.new_empty(weight.shape).copy_(dtaps.sum(0).permute(3, 2, 0, 1))
+class GpbpBackward:
+    def __init__(self, x: Bilinear, ways: int) -> None:
+        queries = x.features.shape[:2].numel()
+        tiling, G = gpbp_tiling("gpbp_bwd", x)
+        tiling, G = fit_warps(tiling, G), fit_rows(G)
+        owners = G.c // G.span_c * cdiv(G.span_c, G.block_c)
+        self.G, self.splits = G, tiling.splits(owners, cdiv(queries * G.h * G.w, G.block_rows))
+        self.to_inputs = tiling.launch(gpbp_bwd_kernel, owners * self.splits, x.features)
+        self.counts = queries, ways
+        if x.conv_weight is not None:
+            tiling, G = gpbp_tiling("gpbp_bwd_conv", x)
+            tiling, owners = fit_warps(tiling, G), 3 * G.blocks * cdiv(G.o, G.block_o)
+            splits = tiling.splits(owners, cdiv(queries * G.out_h * G.line, G.block_rows) * ways)
+            self.to_conv = tiling.launch(gpbp_bwd_conv_kernel, owners * splits, x.features)
+            self.conv_sizes = splits, G
 
+    def __call__(self, prototypes: Tensor, x: Bilinear, grad: Tensor) -> Gradients:
+        """Those of prototypes, features, u, v, their biases, and the conv's weight and bias."""
+        query, u, weight, G = x.features, x.u, x.conv_weight, self.G
+        taps = None if weight is None else weight.permute(2, 3, 1, 0).contiguous()
+        # A gradient that the kernel adds to is summed in float32.
+        summed = torch.float32 if G.span_blocks > 1 else prototypes.dtype
+        dprototypes, dquery = (t.new_empty(t.shape, dtype=summed) for t in (prototypes, query))
+        partial = x.u_bias.new_empty((self.splits, 2, u.numel() + G.m))
+        inputs = grad, prototypes, query, projections_of(x)
+        self.to_inputs(*inputs, taps, dprototypes, dquery, partial, 9, *self.counts, self.splits, G)
 
-def gpbp_backward(
-    x: Relation, grad: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The gradients of prototypes, features, u, v, their biases, and the conv's weight and bias."""
-    prototypes, bilinear = x
-    query, u, weight = bilinear.features, bilinear.u, bilinear.conv_weight
-    B, P, C = prototypes.shape[:3]
-    plan, G = gpbp_plan("gpbp_bwd", bilinear)
-    plan, G = fit_warps(plan, G), fit_rows(G)
-    owners = G.c // G.span_c * cdiv(G.span_c, G.block_c)
-    splits = plan.splits(owners, cdiv(B * P * G.h * G.w, G.block_rows))
-    taps = None if weight is None else weight.permute(2, 3, 1, 0).contiguous()
-    # A gradient that the kernel adds to is summed in float32.
-    summed = torch.float32 if G.span_blocks > 1 else prototypes.dtype
-    dprototypes, dquery = (t.new_empty(t.shape, dtype=summed) for t in (prototypes, query))
-    partial = bilinear.u_bias.new_empty((splits, 2, u.numel() + G.m))
-    tensors = grad, prototypes, query, projections_of(bilinear), taps, dprototypes, dquery, partial
-    launch(gpbp_bwd_kernel, owners * splits, plan, prototypes, *tensors, 9, B * P, C, splits, G)
-
-    sums = partial.sum(0)
-    # Copies, because an op's results may not share storage.
-    du, dv = (row[: -G.m].view(u.shape).to(u.dtype, copy=True) for row in sums)
-    du_bias, dv_bias = (row[-G.m :].clone() for row in sums)
-    dweight = dbias = None
-    if weight is not None:
-        dweight = conv_gradient(x, weight, grad)
-        dbias = grad.sum((0, 1, 2, 3, 4), dtype=torch.float32)
-    dprototypes, dquery = dprototypes.to(query.dtype), dquery.to(query.dtype)
-    return dprototypes, dquery, du, dv, du_bias, dv_bias, dweight, dbias
+        sums = partial.sum(0)
+        # Copies, because an op's results may not share storage.
+        du, dv = (row[: -G.m].view(u.shape).to(u.dtype, copy=True) for row in sums)
+        du_bias, dv_bias = (row[-G.m :].clone() for row in sums)
+        dweight = dbias = None
+        if weight is not None:
+            dtaps = weight.new_empty((self.conv_sizes[0], 3, 3, G.m, G.o), dtype=torch.float32)
+            self.to_conv(*inputs, dtaps, *self.counts, *self.conv_sizes)
+            dweight = weight.new_empty(weight.shape).copy_(dtaps.sum(0).permute(3, 2, 0, 1))
+            dbias = grad.sum((0, 1, 2, 3, 4), dtype=torch.float32)
+        dprototypes, dquery = dprototypes.to(query.dtype), dquery.to(query.dtype)
+        return dprototypes, dquery, du, dv, du_bias, dv_bias, dweight, dbias

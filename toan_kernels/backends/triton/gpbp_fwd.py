@@ -11,10 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from toan_kernels.inputs import Bilinear, Relation
+from toan_kernels.inputs import Bilinear
 
-from .gpbp_tiles import GpbpSizes, factors, gpbp_plan, input_position, line_rows, relation_channels
-from .launch import cdiv, launch
+from .gpbp_tiles import (
+    GpbpSizes,
+    factors,
+    gpbp_tiling,
+    input_position,
+    line_rows,
+    relation_channels,
+)
+from .launch import cdiv
 from .tiles import dot, load, store
 
 
@@ -103,13 +110,16 @@ def pack_conv(x: Bilinear) -> tuple[Tensor, Tensor | None] | None:
     return None if weight is None else (weight.permute(2, 3, 0, 1).contiguous(), x.conv_bias)
 
 
-def gpbp_forward(x: Relation) -> Tensor:
-    prototypes, bilinear = x
-    B, P, C = prototypes.shape[:3]
-    plan, G = gpbp_plan("gpbp_fwd", bilinear)
-    out = prototypes.new_empty((B, P, C, G.out_h, G.out_w, G.o or G.m))
-    step = tile_step(G)
-    programs = cdiv(B * P * G.out_h * G.line, step) * C
-    inputs = prototypes, bilinear.features, projections_of(bilinear), pack_conv(bilinear)
-    launch(gpbp_fwd_kernel, programs, plan, prototypes, *inputs, out, B * P, C, step, G)
-    return out
+class GpbpForward:
+    def __init__(self, x: Bilinear, ways: int) -> None:
+        batch, queries = x.features.shape[:2]
+        tiling, G = gpbp_tiling("gpbp_fwd", x)
+        self.shape = batch, queries, ways, G.out_h, G.out_w, G.o or G.m
+        self.sizes = batch * queries, ways, tile_step(G), G
+        programs = cdiv(batch * queries * G.out_h * G.line, tile_step(G)) * ways
+        self.launch = tiling.launch(gpbp_fwd_kernel, programs, x.features)
+
+    def __call__(self, prototypes: Tensor, x: Bilinear) -> Tensor:
+        out = prototypes.new_empty(self.shape)
+        self.launch(prototypes, x.features, projections_of(x), pack_conv(x), out, *self.sizes)
+        return out

@@ -18,7 +18,7 @@ import triton.language as tl
 
 from toan_kernels.inputs import Bilinear
 
-from .launch import Plan, block, cdiv, conv_precision, plan_for
+from .launch import Tiling, block, cdiv, conv_precision, tiling_for
 from .tiles import divide, dot, load, locate
 
 
@@ -48,23 +48,23 @@ class GpbpSizes:
     blocks: int
 
 
-def gpbp_plan(kernel: str, x: Bilinear) -> tuple[Plan, GpbpSizes]:
-    plan = plan_for(kernel, x.u.device, conv_precision(x.u.dtype), x.u.shape[1])
-    return plan, sizes_of(plan, x)
+def gpbp_tiling(kernel: str, x: Bilinear) -> tuple[Tiling, GpbpSizes]:
+    tiling = tiling_for(kernel, x.u.device, conv_precision(x.u.dtype), x.u.shape[1])
+    return tiling, sizes_of(tiling, x)
 
 
-def sizes_of(plan: Plan, x: Bilinear) -> GpbpSizes:
+def sizes_of(tiling: Tiling, x: Bilinear) -> GpbpSizes:
     o = 0 if x.conv_weight is None else x.conv_weight.shape[0]
-    return gpbp_sizes(plan, *x.features.shape[2:], *x.u.shape, o, x.padding)
+    return gpbp_sizes(tiling, *x.features.shape[2:], *x.u.shape, o, x.padding)
 
 
 @functools.cache
 def gpbp_sizes(
-    plan: Plan, h: int, w: int, c: int, m: int, group_c: int, o: int, padding: int
+    tiling: Tiling, h: int, w: int, c: int, m: int, group_c: int, o: int, padding: int
 ) -> GpbpSizes:
     groups = c // group_c
     group_m = m // groups
-    config = plan.config
+    config = tiling.config
     most = max(1, min(config.relations // group_m, config.width // group_c))
     merged = max(k for k in range(1, most + 1) if groups % k == 0)
     block_m = block(merged * group_m, config.relations)
@@ -84,7 +84,7 @@ def gpbp_sizes(
         out_h=h + 2 * padding - shrink,
         out_w=w + 2 * padding - shrink,
         line=w + 2 * padding,
-        products=plan.products,
+        products=tiling.products,
         block_rows=config.rows,
         block_c=block(merged * group_c, config.width),
         block_m=block_m,

@@ -4,7 +4,7 @@ Nothing here times anything, so graph capture meets no host sync.
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -15,6 +15,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
+
+from toan_kernels import private
+from toan_kernels.backends.plan import Plan, forget_plans
+from toan_kernels.inputs import X
 
 from .tables import TUNED, Config, cache_folder, read_table, shipped
 
@@ -28,12 +33,14 @@ _entries: ContextVar[Mapping[str, Config] | None] = ContextVar("entries", defaul
 
 @contextmanager
 def using(entries: Mapping[str, Config]) -> Iterator[None]:
-    """This thread's launches take these configurations, by kernel, in place of the table's."""
+    """Plans that this thread makes take these configurations, by kernel, not the table's."""
     token = _entries.set(entries)
+    forget_plans()
     try:
         yield
     finally:
         _entries.reset(token)
+        forget_plans()
 
 
 class Gpu(NamedTuple):
@@ -81,7 +88,9 @@ def float32_as(matmul: str, conv: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True, eq=False)  # made once and hashed by identity, which is quick
-class Plan:
+class Tiling:
+    """A configuration on a device."""
+
     config: Config
     products: tl.constexpr  # tl.dot's input_precision. Triton 3.6 can't pass on a bare string
     sms: int
@@ -95,6 +104,14 @@ class Plan:
         """Among how many programs each of `owners` outputs shares its `tiles` tiles of rows."""
         return max(1, min(tiles, self.programs // owners))
 
+    def launch(self, kernel: Any, programs: int, like: Tensor) -> "Launch":
+        """For inputs with the type and device of `like`."""
+        options = {"num_warps": self.config.warps, "num_stages": self.config.stages}
+        if like.dtype == torch.float32:
+            # Left to choose, ptxas spills these kernels to fit one more program on an SM.
+            options["maxnreg"] = min(255, REGISTERS // (32 * self.config.warps))
+        return Launch(kernel, programs, like.device, **options)
+
 
 def configs_for(device: torch.device, precision: str) -> Mapping[str, Config]:
     """The configurations in force, by kernel."""
@@ -105,25 +122,25 @@ def configs_for(device: torch.device, precision: str) -> Mapping[str, Config]:
     return read_table(gpu.table)["half" if gpu.interpreted else precision]
 
 
-def plan_for(kernel: str, device: torch.device, precision: str, channels: int) -> Plan:
+def tiling_for(kernel: str, device: torch.device, precision: str, channels: int) -> Tiling:
     configs = configs_for(device, precision)
     config = configs[kernel]
     if channels > config.width:
         config = configs.get(f"{kernel}_wide", config)
-    return plan_with(config, device, precision)
+    return tiling_with(config, device, precision)
 
 
-def plan_with(config: Config, device: torch.device, precision: str) -> Plan:
-    return _plan(config, describe(device), precision)
+def tiling_with(config: Config, device: torch.device, precision: str) -> Tiling:
+    return _tiling(config, describe(device), precision)
 
 
 @functools.cache
-def _plan(config: Config, gpu: Gpu, precision: str) -> Plan:
+def _tiling(config: Config, gpu: Gpu, precision: str) -> Tiling:
     if gpu.interpreted or precision == "half":  # PyTorch takes no TF32 on the CPU
         products = "ieee"
     else:
         products = "tf32" if precision == "tf32" else config.products
-    return Plan(config, tl.constexpr(products), gpu.sms)
+    return Tiling(config, tl.constexpr(products), gpu.sms)
 
 
 def cdiv(size: int, by: int) -> int:
@@ -136,15 +153,36 @@ def block(size: int, limit: int) -> int:
     return min(limit, max(MIN_BLOCK, triton.next_power_of_2(size)))
 
 
-def launch(kernel: Any, programs: int, plan: Plan, like: Tensor, *args: Any) -> None:
-    """Run on the device of the input `like`: Triton itself would use the current one.
+class Launch:
+    """One launch of a plan. The first call goes through Triton, and later ones straight to the
+    binary that Triton chose.
 
-    The grid has one axis, because the other two end at 65,535.
+    So all calls must be alike: the same types, integers and constants, None in the same places,
+    and every tensor on a 16-byte boundary. The grid has one axis, as the other two end at 65,535.
     """
-    config = plan.config
-    options = {"num_warps": config.warps, "num_stages": config.stages}
-    if like.dtype == torch.float32:
-        # Left to choose, ptxas spills these kernels to fit one more program on an SM.
-        options["maxnreg"] = min(255, REGISTERS // (32 * config.warps))
-    with torch.cuda.device_of(like):
-        kernel[(programs,)](*args, **options)
+
+    def __init__(self, kernel: Any, programs: int, device: torch.device, **options: Any) -> None:
+        self.kernel, self.grid, self.options = kernel, (programs, 1, 1), options
+        self.gpu = device.index if device.type == "cuda" else None
+        self.binary: Callable[..., None] | None = None
+
+    def __call__(self, *args: Any) -> None:
+        stream = None
+        if self.gpu is not None and (stream := private.current_stream(self.gpu)) is None:
+            with torch.cuda.device(self.gpu):  # Triton launches on the current device
+                return self(*args)
+        if self.binary is not None:
+            return self.binary(*args, stream=stream)
+        compiled = self.kernel[self.grid](*args, **self.options)
+        if isinstance(compiled, CompiledKernel):  # the interpreter has none
+            self.binary = compiled[self.grid]
+        return None
+
+
+class TritonPlan(Plan[X]):
+    backend = "triton"
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        """Contiguous, and on the boundary that a `Launch` counts on."""
+        tensor = tensor.contiguous()
+        return tensor.clone() if tensor.data_ptr() % 16 else tensor

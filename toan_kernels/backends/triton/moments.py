@@ -7,10 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from toan_kernels.backends.plan import Saved
 from toan_kernels.inputs import MomentsGradient, Rows
 
-from .cells import CONFIG, channel_values, plan_of
-from .launch import block, cdiv, launch
+from .cells import CONFIG, channel_values, tiling_of
+from .launch import TritonPlan, block, cdiv
 from .tiles import dot, load, steps, store
 
 ROWS = tl.constexpr(2 * CONFIG.rows)
@@ -90,16 +91,21 @@ def _precision(rows: Tensor) -> str:
     return "float32" if rows.element_size() == 4 else "tf32"
 
 
-def moments_forward(x: Rows) -> tuple[Tensor, Tensor]:
-    (rows, c), plan = x.rows.shape, plan_of(x.rows)
-    width = block(c, CONFIG.width)
-    pairs = cdiv(c, width) ** 2
-    splits = plan.splits(2 * pairs, cdiv(rows, ROWS.value))
-    centre = x.rows.new_empty(c, dtype=torch.float32)
-    sums = centre.new_empty((splits, c + 1, c))
-    args = x.rows, sums, centre, rows, splits, c, width, plan.products
-    launch(moments_kernel, pairs * splits, plan, x.rows, *args)
-    return about_the_mean(centre, sums.sum(0))
+class MomentsPlan(TritonPlan[Rows]):
+    def __init__(self, x: Rows, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        (rows, c), tiling = x.rows.shape, tiling_of(x.rows)
+        width = block(c, CONFIG.width)
+        pairs = cdiv(c, width) ** 2
+        splits = tiling.splits(2 * pairs, cdiv(rows, ROWS.value))
+        self.launch = tiling.launch(moments_kernel, pairs * splits, x.rows)
+        self.shape, self.sizes = (splits, c + 1, c), (rows, splits, c, width, tiling.products)
+
+    def forward(self, x: Rows) -> tuple[tuple[Tensor, Tensor], Saved]:
+        sums = x.rows.new_empty(self.shape, dtype=torch.float32)
+        centre = sums.new_empty(self.shape[-1])
+        self.launch(x.rows, sums, centre, *self.sizes)
+        return about_the_mean(centre, sums.sum(0)), ()
 
 
 def about_the_mean(centre: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,10 +114,17 @@ def about_the_mean(centre: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
     return centre + offset, torch.addcmul(products, offset[:, None], offset, value=-1)
 
 
-def moments_backward(x: MomentsGradient) -> Tensor:
-    tensor, group = x.inputs
-    (rows, c), plan = tensor.shape, plan_of(tensor, _precision(tensor))
-    width, out = block(c, CONFIG.width), torch.empty_like(x.carried)
-    args = tensor, x.carried, x.mean, x.slope, x.offset, out, rows, group, c, width, plan.products
-    launch(moments_bwd_kernel, cdiv(rows, ROWS.value) * cdiv(c, width), plan, tensor, *args)
-    return out
+class MomentsGradientPlan(TritonPlan[MomentsGradient]):
+    def __init__(self, x: MomentsGradient, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        tensor, group = x.inputs
+        (rows, c), tiling = tensor.shape, tiling_of(tensor, _precision(tensor))
+        width = block(c, CONFIG.width)
+        programs = cdiv(rows, ROWS.value) * cdiv(c, width)
+        self.launch = tiling.launch(moments_bwd_kernel, programs, tensor)
+        self.sizes = rows, group, c, width, tiling.products
+
+    def forward(self, x: MomentsGradient) -> tuple[Tensor, Saved]:
+        out = torch.empty_like(x.carried)
+        self.launch(x.inputs.rows, x.carried, x.mean, x.slope, x.offset, out, *self.sizes)
+        return out, ()

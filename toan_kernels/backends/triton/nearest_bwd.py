@@ -13,9 +13,9 @@ from torch import Tensor
 
 from toan_kernels.inputs import Search
 
-from .launch import cdiv, launch
-from .nearest_fwd import nearest_plan
-from .tiles import load, steps, store
+from .launch import cdiv
+from .nearest_fwd import nearest_tiling
+from .tiles import class_start, load, steps, store
 
 SORTED = 2**20  # matches that are sorted at a time, in about 32 MiB
 
@@ -39,7 +39,7 @@ def nearest_bwd_query_kernel(
         t = step // N.k
         match = ((p * C + t) * n + position) * N.k + step % N.k
         index = tl.load(indices + match, live, other=-1)
-        winner = (p // P * S + tl.load(offsets + t)) * m + index
+        winner = (p // P * S + class_start(offsets, S // C, t)) * m + index
         tl.store(winners + match, tl.where(index >= 0, winner, -1), live & (channel == 0))
         slope = load(key + winner * N.d, index >= 0, channel, N.d, N.block_d).to(tl.float32)
         if N.euclidean:
@@ -76,23 +76,32 @@ def nearest_bwd_key_kernel(
         tl.store(dkey + place, tl.load(dkey + place, inside) + tl.sum(acc, 0), inside)
 
 
-def nearest_backward(x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of query and key."""
-    (B, P, n, d), (_, S, m, _), C = x.query.shape, x.key.shape, x.ways
-    keys = B * S * m
-    index_type = torch.int32 if keys < 2**31 else torch.int64
-    plan, N = nearest_plan("nearest_bwd_query", x)
-    dquery, winners = torch.empty_like(x.query), indices.new_empty(grad.numel(), dtype=index_type)
-    programs = cdiv(B * P * n, N.block_rows) * cdiv(d, N.block_d)
-    args = x.query, x.key, x.offsets, indices, grad, dquery, winners, B * P * n, P, C, S, n, m, N
-    launch(nearest_bwd_query_kernel, programs, plan, x.query, *args)
+class NearestBackward:
+    def __init__(self, x: Search) -> None:
+        (B, P, n, d), (_, S, m, _), C = x.query.shape, x.key.shape, x.ways
+        self.keys = B * S * m
+        self.index_type = torch.int32 if self.keys < 2**31 else torch.int64
+        tiling, N = nearest_tiling("nearest_bwd_query", x)
+        programs = cdiv(B * P * n, N.block_rows) * cdiv(d, N.block_d)
+        self.to_query = tiling.launch(nearest_bwd_query_kernel, programs, x.query)
+        self.query_sizes = B * P * n, P, C, S, n, m, N
 
-    plan, N = nearest_plan("nearest_bwd_key", x)
-    dkey = torch.zeros_like(x.key, dtype=torch.float32)
-    every_key = torch.arange(keys + 1, dtype=index_type, device=x.key.device)
-    for first in range(0, len(winners), SORTED):
-        by_key, order = winners[first : first + SORTED].sort(stable=True)
-        starts = torch.searchsorted(by_key, every_key, out_int32=True)
-        rest = x.query, x.key, grad, order, starts, dkey, first, C, n, N
-        launch(nearest_bwd_key_kernel, keys * cdiv(d, N.block_d), plan, x.query, *rest)
-    return dquery, dkey.to(x.key.dtype)
+        tiling, N = nearest_tiling("nearest_bwd_key", x)
+        self.to_keys = {
+            first: tiling.launch(nearest_bwd_key_kernel, self.keys * cdiv(d, N.block_d), x.query)
+            for first in range(0, B * P * C * n * x.k, SORTED)
+        }
+        self.key_sizes = C, n, N
+
+    def __call__(self, x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of query and key."""
+        dquery = torch.empty_like(x.query)
+        winners = indices.new_empty(grad.numel(), dtype=self.index_type)
+        self.to_query(x.query, x.key, x.offsets, indices, grad, dquery, winners, *self.query_sizes)
+        dkey = torch.zeros_like(x.key, dtype=torch.float32)
+        every_key = torch.arange(self.keys + 1, dtype=self.index_type, device=x.key.device)
+        for first, launch in self.to_keys.items():
+            by_key, order = winners[first : first + SORTED].sort(stable=True)
+            starts = torch.searchsorted(by_key, every_key, out_int32=True)
+            launch(x.query, x.key, grad, order, starts, dkey, first, *self.key_sizes)
+        return dquery, dkey.to(x.key.dtype)

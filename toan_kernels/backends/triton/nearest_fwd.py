@@ -17,11 +17,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-import toan_kernels.backends.torch
 from toan_kernels.inputs import Search
 
-from .launch import Plan, block, cdiv, launch, plan_for
-from .tiles import inner, load, steps
+from .launch import Tiling, block, cdiv, tiling_for
+from .tiles import class_start, inner, load, steps
 
 MOST_K = 32  # more would not fit in registers
 ABSENT = tl.constexpr(-(2**63))  # packed: no key. Up to ABSENT + MOST_K is below any real one
@@ -44,19 +43,19 @@ class NearestSizes:
     block_k: int
 
 
-def nearest_plan(kernel: str, x: Search) -> tuple[Plan, NearestSizes]:
+def nearest_tiling(kernel: str, x: Search) -> tuple[Tiling, NearestSizes]:
     """Float32 never takes TF32, whose rounding would pick other keys."""
     precision, d = "float32" if x.query.dtype == torch.float32 else "half", x.query.shape[-1]
-    plan = plan_for(kernel, x.query.device, precision, d)
-    return plan, _sizes(plan, d, x.k, x.euclidean)
+    tiling = tiling_for(kernel, x.query.device, precision, d)
+    return tiling, _sizes(tiling, d, x.k, x.euclidean)
 
 
 @functools.cache
-def _sizes(plan: Plan, d: int, k: int, euclidean: bool) -> NearestSizes:
-    config = plan.config
+def _sizes(tiling: Tiling, d: int, k: int, euclidean: bool) -> NearestSizes:
+    config = tiling.config
     slack = 2**-14 + d * 2**-22  # for products of split float32s, and for each step of the sum
     blocks = config.rows, config.keys, block(d, config.width), triton.next_power_of_2(k)
-    return NearestSizes(d, k, euclidean, slack, plan.products, *blocks)
+    return NearestSizes(d, k, euclidean, slack, tiling.products, *blocks)
 
 
 @triton.jit
@@ -102,8 +101,8 @@ def nearest_search_kernel(
     row = tile.to(tl.int64) * N.block_rows + tl.arange(0, N.block_rows)
     live = row < R
     queries = query + (b * R + row) * N.d
-    first = tl.load(offsets + t)
-    length = (tl.load(offsets + t + 1) - first) * m
+    first = class_start(offsets, S // C, t)
+    length = (class_start(offsets, S // C, t + 1) - first) * m
     first_key = (b * S + first) * m
 
     # Each place starts with a value of its own, so that the lowest names a single place. The places
@@ -163,29 +162,30 @@ def nearest_merge_kernel(
         candidates = tl.where(candidates < top[:, None], candidates, ABSENT)
 
 
-def nearest_forward(x: Search) -> tuple[Tensor, Tensor]:
-    if x.k > MOST_K:
-        return toan_kernels.backends.torch.nearest_forward(x)
-    (B, P, n, _), (_, S, m, _), C = x.query.shape, x.key.shape, x.ways
-    plan, N = nearest_plan("nearest_search", x)
-    owners = B * C * cdiv(P * n, N.block_rows)
-    # With few rows, programs share out a class's keys, so that every SM has work.
-    splits = min(plan.splits(owners, cdiv(S * m, C * N.block_keys)), MERGED // N.block_k)
-    found = x.query.new_empty((B, C, P * n, splits, x.k), dtype=torch.int64)
-    norms: list[Tensor | None] = [None, None]
-    if x.euclidean:
-        norms = [torch.linalg.vector_norm(t, dim=-1, dtype=torch.float32) for t in (x.query, x.key)]
-    inputs = x.query, x.key, x.offsets, x.key_mask, *norms
-    launch(
-        nearest_search_kernel, owners * splits, plan, x.query, *inputs, found, P * n, C, S, m,
-        splits, N,
-    )  # fmt: skip
+class NearestForward:
+    def __init__(self, x: Search) -> None:
+        (B, P, n, _), (_, S, m, _), C = x.query.shape, x.key.shape, x.ways
+        tiling, N = nearest_tiling("nearest_search", x)
+        owners = B * C * cdiv(P * n, N.block_rows)
+        # With few rows, programs share out a class's keys, so that every SM has work.
+        splits = min(tiling.splits(owners, cdiv(S * m, C * N.block_keys)), MERGED // N.block_k)
+        self.found, self.shape = (B, C, P * n, splits, x.k), (B, P, C, n, x.k)
+        self.search = tiling.launch(nearest_search_kernel, owners * splits, x.query)
+        self.search_sizes = P * n, C, S, m, splits, N
 
-    values = x.query.new_empty((B, P, C, n, x.k), dtype=torch.float32)
-    indices = torch.empty_like(values, dtype=torch.int64)
-    # Two sizes of tile, so that the number of queries can change without a compilation each time.
-    count = N.block_k if splits == 1 else MERGED
-    rows, tile = B * P * C * n, min(256, 8 * MERGED // count)
-    args = found, values, indices, rows, P, C, n, splits * x.k, tile, count, N
-    launch(nearest_merge_kernel, cdiv(rows, tile), plan, x.query, *args)
-    return values, indices
+        # Two sizes of tile, so that the number of queries can change with no new compilation.
+        count = N.block_k if splits == 1 else MERGED
+        rows, tile = B * P * C * n, min(256, 8 * MERGED // count)
+        self.merge = tiling.launch(nearest_merge_kernel, cdiv(rows, tile), x.query)
+        self.merge_sizes = rows, P, C, n, splits * x.k, tile, count, N
+
+    def __call__(self, x: Search) -> tuple[Tensor, Tensor]:
+        found = x.query.new_empty(self.found, dtype=torch.int64)
+        norms: list[Tensor | None] = [None, None]
+        if x.euclidean:
+            norms = [torch.linalg.vector_norm(t, dim=-1, dtype=torch.float32) for t in x[:2]]
+        self.search(x.query, x.key, x.offsets, x.key_mask, *norms, found, *self.search_sizes)
+        values = x.query.new_empty(self.shape, dtype=torch.float32)
+        indices = torch.empty_like(values, dtype=torch.int64)
+        self.merge(found, values, indices, *self.merge_sizes)
+        return values, indices

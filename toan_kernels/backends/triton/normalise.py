@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from toan_kernels.backends.plan import Gradients, Saved
 from toan_kernels.inputs import Activation, Normalisation
 
-from .cells import CONFIG, beats, cell_tile, channel_values, leaky_relu, plan_of
-from .launch import block, cdiv, launch
+from .cells import CONFIG, beats, cell_tile, channel_values, leaky_relu, tiling_of
+from .launch import TritonPlan, block, cdiv
 from .moments import near_mean
 from .tiles import load, steps, store
 
@@ -173,62 +174,66 @@ def normalise_bwd_kernel(
         store(dmaps + offsets, inside, channel, C, (direct - through_statistics) * gain[None, :])
 
 
-def _tiling(x: Activation) -> tuple[int, int, int]:
-    """A cell's side, the channels in a block, and the number of blocks."""
-    channels = x.maps.shape[-1]
-    width = block(channels, CONFIG.width)
-    return 2 if x.pool else 1, width, cdiv(channels, width)
+class Activate:
+    """The pass over maps of this shape, whose type and device are those of `like`."""
+
+    def __init__(self, shape: tuple[int, ...], slope: float, pool: bool, like: Tensor) -> None:
+        images, h, w, c = shape
+        side, self.width = 2 if pool else 1, block(c, CONFIG.width)
+        self.blocks, self.shape = cdiv(c, self.width), (images, h // side, w // side, c)
+        self.tiles = cdiv(images * (h // side) * (w // side), CONFIG.rows)
+        self.launch = tiling_of(like).launch(activate_kernel, self.tiles * self.blocks, like)
+        self.sizes, self.constants = (float(slope), images, h, w), (side, c, self.width)
+
+    def __call__(self, maps: Tensor, affine: Affine) -> Tensor:
+        out = maps.new_empty(self.shape)
+        self.launch(maps, affine, out, *self.sizes, *self.constants)
+        return out
 
 
-def activate_after(affine: Affine, x: Activation) -> Tensor:
-    (images, h, w, c), (side, width, blocks) = x.maps.shape, _tiling(x)
-    out = x.maps.new_empty((images, h // side, w // side, c))
-    programs = cdiv(out.shape[:3].numel(), CONFIG.rows) * blocks
-    args = x.maps, affine, out, float(x.slope), images, h, w, side, c, width
-    launch(activate_kernel, programs, plan_of(x.maps), x.maps, *args)
-    return out
+class ActivatePlan(TritonPlan[Activation]):
+    def __init__(self, x: Activation, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        self.activate = Activate(x.maps.shape, x.slope, x.pool, x.maps)
+
+    def forward(self, x: Activation) -> tuple[Tensor, Saved]:
+        return self.activate(x.maps, Affine()), ()
 
 
-def activate_forward(x: Activation) -> Tensor:
-    return activate_after(Affine(), x)
+class NormalisePlan(TritonPlan[Normalisation]):
+    def __init__(self, x: Normalisation, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        maps, slope, pool = x.activation
+        (images, h, w, c), tiling = maps.shape, tiling_of(maps)
+        self.activate = Activate(maps.shape, slope, pool, maps)
+        blocks, side = self.activate.blocks, 2 if pool else 1
+        self.rows = images * h * w
+        self.splits = tiling.splits(blocks, cdiv(self.rows, 2 * CONFIG.rows))
+        self.sum_channels = tiling.launch(channel_sums_kernel, blocks * self.splits, maps)
+        self.to_moments = tiling.launch(add_sums_kernel, cdiv(c, 16), x.weight)
 
+        self.grad_splits = tiling.splits(blocks, self.activate.tiles)
+        self.sum_grads = tiling.launch(normalise_sums_kernel, blocks * self.grad_splits, maps)
+        self.to_affine = tiling.launch(add_sums_kernel, cdiv(c, 16), x.weight)
+        programs = cdiv(images * cdiv(h, side) * cdiv(w, side), CONFIG.rows) * blocks
+        self.to_maps = tiling.launch(normalise_bwd_kernel, programs, maps)
 
-def _add_sums(sums: Tensor, maps: Tensor | None) -> tuple[Tensor, Tensor]:
-    splits, _, c = sums.shape
-    first, second = sums.new_empty(c), sums.new_empty(c)
-    rows = 0 if maps is None else maps.numel() // c
-    args = maps, sums, first, second, rows, splits, c
-    launch(add_sums_kernel, cdiv(c, 16), plan_of(sums), sums, *args)
-    return first, second
+    def forward(self, x: Normalisation) -> tuple[tuple[Tensor, Tensor, Tensor], Saved]:
+        maps, c = x.activation.maps, len(x.weight)
+        sums = x.weight.new_empty((self.splits, 2, c))
+        self.sum_channels(maps, sums, self.rows, self.splits, c, self.activate.width)
+        mean, variance = sums.new_empty(c), sums.new_empty(c)
+        self.to_moments(maps, sums, mean, variance, self.rows, self.splits, c)
+        out = self.activate(maps, Affine(x.bias, x.weight, mean, variance, x.eps))
+        return (out, mean, variance), (mean, variance)
 
-
-def normalise_forward(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
-    """The block's output, and the batch's mean and variance."""
-    maps, (_, width, blocks) = x.activation.maps, _tiling(x.activation)
-    plan, rows, c = plan_of(maps), maps.shape[:3].numel(), maps.shape[-1]
-    splits = plan.splits(blocks, cdiv(rows, 2 * CONFIG.rows))
-    sums = x.weight.new_empty((splits, 2, c))
-    launch(channel_sums_kernel, blocks * splits, plan, maps, maps, sums, rows, splits, c, width)
-    mean, variance = _add_sums(sums, maps)
-    affine = Affine(x.bias, x.weight, mean, variance, x.eps)
-    return activate_after(affine, x.activation), mean, variance
-
-
-def normalise_backward(
-    x: Normalisation, mean: Tensor, variance: Tensor, grad: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of maps, weight and bias."""
-    maps, slope = x.activation.maps, float(x.activation.slope)
-    (images, h, w, c), (side, width, blocks) = maps.shape, _tiling(x.activation)
-    plan, inputs = plan_of(maps), (maps, Affine(x.bias, x.weight, mean, variance, x.eps), grad)
-    splits = plan.splits(blocks, cdiv(grad.shape[:3].numel(), CONFIG.rows))
-    sums = x.weight.new_empty((splits, 2, c))
-    args = *inputs, sums, slope, images, h, w, splits, side, c, width
-    launch(normalise_sums_kernel, blocks * splits, plan, maps, *args)
-    dbias, dweight = _add_sums(sums, None)
-
-    dmaps = torch.empty_like(maps)
-    programs = cdiv(images * cdiv(h, side) * cdiv(w, side), CONFIG.rows) * blocks
-    rest = *inputs, dbias, dweight, dmaps, slope, images, h, w, side, c, width
-    launch(normalise_bwd_kernel, programs, plan, maps, *rest)
-    return dmaps, dweight, dbias
+    def backward(self, x: Normalisation, saved: Saved, grad: Tensor) -> Gradients:
+        maps, c, (mean, variance) = x.activation.maps, len(x.weight), saved
+        sizes, constants = self.activate.sizes, self.activate.constants
+        inputs = maps, Affine(x.bias, x.weight, mean, variance, x.eps), grad
+        sums = x.weight.new_empty((self.grad_splits, 2, c))
+        self.sum_grads(*inputs, sums, *sizes, self.grad_splits, *constants)
+        dbias, dweight, dmaps = sums.new_empty(c), sums.new_empty(c), torch.empty_like(maps)
+        self.to_affine(None, sums, dbias, dweight, 0, self.grad_splits, c)
+        self.to_maps(*inputs, dbias, dweight, dmaps, *sizes, *constants)
+        return dmaps, dweight, dbias

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-import toan_kernels.backends.torch
-import toan_kernels.backends.triton
+import toan_kernels.backends.torch as torch_backend
+import toan_kernels.backends.triton as triton_backend
+from toan_kernels.backends.formula import Formula
+from toan_kernels.backends.plan import Gradients, Plan
+from toan_kernels.inputs import map_tensors
 
 # The leading axes that count episodes, queries, classes and supports. The kernels are compiled
 # for all other axes.
@@ -18,13 +20,6 @@ COUNTED_AXES = {
     **dict.fromkeys(("key", "value", "key_mask"), "BS"),
     "prototypes": "BPC",
     "offsets": "C",
-}
-GRADIENTS = {  # in the order of each op's backward function
-    "tomm": ("query", "key", "value"),
-    "tomm_distance": ("query", "key", "value", "target", "weights"),
-    "gpbp": ("prototypes", "features", "u", "v", "u_bias", "v_bias", "conv_weight", "conv_bias"),
-    "tomm_gpbp": (),
-    "nearest": ("query", "key"),
 }
 
 Results = dict[str, Tensor]  # "result", and "gradient of NAME" for each input that has one
@@ -59,7 +54,9 @@ def counts_of(x: Any) -> Counts:
         batch, queries, ways = fields["prototypes"].shape[:3]
         return Counts(batch, queries, ways, ways)
     batch, queries = fields["query"].shape[:2]
-    return Counts(batch, queries, len(fields["offsets"]) - 1, fields["key"].shape[1])
+    supports, offsets = fields["key"].shape[1], fields["offsets"]
+    ways = supports // fields["shots"] if offsets is None else len(offsets) - 1
+    return Counts(batch, queries, ways, supports)
 
 
 def sample(op: str, x: Any, counts: Counts, device: torch.device) -> Any:
@@ -101,56 +98,37 @@ def output_gradient(out: Tensor) -> Tensor:
     return period.repeat(-(-out.numel() // len(period)))[: out.numel()].view(out.shape)
 
 
-def on_triton(op: str, x: Any, grad: Tensor | None) -> Results:
-    """The op's result and, given the result's gradient, those of its inputs."""
-    kernels = toan_kernels.backends.triton
-    gradients: tuple[Tensor | None, ...] = ()
-    if op == "tomm":
-        out, stats = kernels.tomm_forward(x)
-        if grad is not None:
-            gradients = kernels.tomm_backward(x, out, stats, grad)
-    elif op == "tomm_distance":
-        out, stats = kernels.tomm_distance_forward(x)
-        if grad is not None:
-            gradients = kernels.tomm_distance_backward(x, stats, grad)
-    elif op == "gpbp":
-        out = kernels.gpbp_forward(x)
-        if grad is not None:
-            gradients = kernels.gpbp_backward(x, grad)
-    elif op == "nearest":
-        out, indices = kernels.nearest_forward(x)
-        if grad is not None:
-            gradients = kernels.nearest_backward(x, indices, grad)
-    else:
-        out = kernels.tomm_gpbp_forward(x)
-    return _by_name(out, dict(zip(GRADIENTS[op], gradients, strict=False)))
+def results_of(plan: Plan[Any], x: Any, grad: Tensor | None) -> Results:
+    """The op's float results and, given the first one's gradient, those of its inputs."""
+    x = plan.lay_out(x)
+    gradients: Gradients = ()
+    if grad is not None and isinstance(plan, Formula):  # its `backward` would run it a second time
+        x = map_tensors(x, lambda t: t.detach().requires_grad_(t.is_floating_point()))
+    output, saved = plan.forward(x)
+    outputs = [output] if isinstance(output, Tensor) else output
+    inputs = {n: v for n, v in fields_of(x).items() if torch.is_tensor(v) and v.is_floating_point()}
+    if grad is not None and isinstance(plan, Formula):
+        gradients = torch.autograd.grad(outputs[0], list(inputs.values()), grad)
+    elif grad is not None:
+        gradients = plan.backward(x, saved, plan.dense(grad))
+    named = zip(("result", "second result", "third result"), outputs, strict=False)
+    results = {name: out.detach() for name, out in named if out.is_floating_point()}
+    pairs = zip(inputs, gradients, strict=False)
+    return results | {f"gradient of {name}": g for name, g in pairs if g is not None}
 
 
-def on_torch(
-    op: str, x: Any, grad: Tensor | None, plain: ModuleType = toan_kernels.backends.torch
-) -> Results:
-    """As `on_triton`, on the `torch` back end. `plain` may be `reference`, except for `nearest`."""
-    if op == "nearest":
-        out, indices = toan_kernels.backends.torch.nearest_forward(x)
-        if grad is None:
-            return _by_name(out, {})
-        dquery, dkey = toan_kernels.backends.torch.nearest_backward(x, indices, grad)
-        return _by_name(out, {"query": dquery, "key": dkey})
-    function = getattr(plain, op)
-    if grad is None:
-        return _by_name(function(x), {})
-    fields = fields_of(x)
-    leaves = {
-        n: fields[n].detach().requires_grad_() for n in GRADIENTS[op] if fields[n] is not None
-    }
-    out = function(changed(x, leaves.get))
-    gradients = torch.autograd.grad(out, list(leaves.values()), grad)
-    return _by_name(out.detach(), dict(zip(leaves, gradients, strict=True)))
+def triton_plan(x: Any, differentiated: bool) -> Plan[Any]:
+    plan = triton_backend.plan(x, differentiated)
+    assert plan is not None, "Triton has no kernel for this record"
+    return plan
 
 
-def _by_name(out: Tensor, gradients: dict[str, Tensor | None]) -> Results:
-    named = {f"gradient of {name}": g for name, g in gradients.items() if g is not None}
-    return {"result": out, **named}
+def on_triton(x: Any, grad: Tensor | None) -> Results:
+    return results_of(triton_plan(x, grad is not None), x, grad)
+
+
+def on_torch(x: Any, grad: Tensor | None) -> Results:
+    return results_of(torch_backend.plan(x, grad is not None), x, grad)
 
 
 def relative_error(got: Tensor, truth: Tensor) -> float:

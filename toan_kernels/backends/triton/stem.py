@@ -6,15 +6,18 @@ The conv's output is the encoder's largest tensor, and is never written. A posit
 
 # mypy: allow-untyped-defs
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from toan_kernels.inputs import Conv, Images
+from toan_kernels.backends.plan import Gradients, Saved
+from toan_kernels.inputs import Images, Stem
 
-from .cells import CONFIG, beats, cell_tile, channel_values, leaky_relu, plan_of
-from .launch import block, cdiv, conv_precision, launch
+from .cells import CONFIG, beats, cell_tile, channel_values, leaky_relu, tiling_of
+from .launch import TritonPlan, block, cdiv, conv_precision
 from .moments import about_the_mean, near_mean
 from .tiles import dot, load, steps, store
 
@@ -124,35 +127,43 @@ def stem_moments_kernel(pixels, sums, centre, images, h, w, PRODUCTS: tl.constex
     tl.store(centre + taps, near, (taps < TAPS) & (tl.program_id(0) == 0))
 
 
-def stem_forward(x: Conv) -> Tensor:
-    (images, h, w, _), channels = x.maps.shape, len(x.weight)
-    plan, width = plan_of(x.maps, conv_precision(x.maps.dtype)), block(channels, CONFIG.width)
-    out = x.maps.new_empty((images, (h - 2) // 2, (w - 2) // 2, channels))
-    programs = cdiv(out.shape[:3].numel(), ROWS.value) * cdiv(channels, width)
-    args = x.maps, x.weight, x.bias, out, float(x.slope), images, h, w, channels, width
-    launch(stem_kernel, programs, plan, x.maps, *args, plan.products)
-    return out
+class StemPlan(TritonPlan[Stem]):
+    def __init__(self, x: Stem, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        (images, h, w, _), channels = x.images.shape, len(x.weight)
+        tiling = tiling_of(x.images, conv_precision(x.images.dtype))
+        width = block(channels, CONFIG.width)
+        self.shape = images, (h - 2) // 2, (w - 2) // 2, channels
+        blocks, tiles = cdiv(channels, width), cdiv(math.prod(self.shape[:3]), ROWS.value)
+        self.sizes = float(x.slope), images, h, w
+        self.constants = channels, width, tiling.products
+        self.splits = tiling.splits(2 * blocks, tiles)
+        self.convolve = tiling.launch(stem_kernel, tiles * blocks, x.images)
+        self.to_weights = tiling.launch(stem_bwd_kernel, blocks * self.splits, x.images)
+
+    def forward(self, x: Stem) -> tuple[Tensor, Saved]:
+        out = x.images.new_empty(self.shape)
+        self.convolve(x.images, x.weight, x.bias, out, *self.sizes, *self.constants)
+        return out, ()
+
+    def backward(self, x: Stem, saved: Saved, grad: Tensor) -> Gradients:
+        dweights = x.bias.new_empty((self.splits, *x.weight.shape))
+        dbiases = x.bias.new_empty((self.splits, len(x.weight)))
+        tensors = x.images, x.weight, x.bias, grad, dweights, dbiases
+        self.to_weights(*tensors, *self.sizes, self.splits, *self.constants)
+        return None, dweights.sum(0).to(x.weight.dtype), dbiases.sum(0)
 
 
-def stem_backward(x: Conv, grad: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of weight and bias."""
-    (images, h, w, _), channels = x.maps.shape, len(x.weight)
-    plan, width = plan_of(x.maps, conv_precision(x.maps.dtype)), block(channels, CONFIG.width)
-    blocks = cdiv(channels, width)
-    splits = plan.splits(2 * blocks, cdiv(grad.shape[:3].numel(), ROWS.value))
-    dweights = x.bias.new_empty((splits, *x.weight.shape))
-    dbiases = x.bias.new_empty((splits, channels))
-    tensors = x.maps, x.weight, x.bias, grad, dweights, dbiases
-    sizes = images, h, w, splits, channels, width, plan.products
-    launch(stem_bwd_kernel, blocks * splits, plan, x.maps, *tensors, float(x.slope), *sizes)
-    return dweights.sum(0).to(x.weight.dtype), dbiases.sum(0)
+class StemMomentsPlan(TritonPlan[Images]):
+    def __init__(self, x: Images, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        (images, h, w, _), tiling = x.images.shape, tiling_of(x.images)
+        self.programs = tiling.splits(1, cdiv(images * (h - 2) * (w - 2), ROWS.value))
+        self.launch = tiling.launch(stem_moments_kernel, self.programs, x.images)
+        self.sizes = images, h, w, tiling.products
 
-
-def stem_moments_forward(x: Images) -> tuple[Tensor, Tensor]:
-    (images, h, w, _), plan = x.images.shape, plan_of(x.images)
-    programs = plan.splits(1, cdiv(images * (h - 2) * (w - 2), ROWS.value))
-    centre = x.images.new_empty(TAPS.value, dtype=torch.float32)
-    sums = centre.new_empty((programs, TAPS.value + 1, TAPS.value))
-    args = x.images, sums, centre, images, h, w, plan.products
-    launch(stem_moments_kernel, programs, plan, x.images, *args)
-    return about_the_mean(centre, sums.sum(0, dtype=torch.float64))
+    def forward(self, x: Images) -> tuple[tuple[Tensor, Tensor], Saved]:
+        centre = x.images.new_empty(TAPS.value, dtype=torch.float32)
+        sums = centre.new_empty((self.programs, TAPS.value + 1, TAPS.value))
+        self.launch(x.images, sums, centre, *self.sizes)
+        return about_the_mean(centre, sums.sum(0, dtype=torch.float64)), ()

@@ -39,6 +39,15 @@ def locate(start, BLOCK: tl.constexpr, AREA: tl.constexpr):
 
 
 @triton.jit
+def class_start(offsets, shots, t):
+    """Class t's first support. Without labels there are no offsets."""
+    if offsets is None:
+        return tl.cast(t * shots, tl.int32)
+    else:
+        return tl.load(offsets + t)
+
+
+@triton.jit
 def load(rows, live, start, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """BLOCK channels from `start` of rows that have WIDTH: [rows, BLOCK]."""
     channels = start + tl.arange(0, BLOCK)[None, :]

@@ -15,8 +15,8 @@ from torch import Tensor
 from toan_kernels.inputs import Attention
 
 from .launch import cdiv
-from .tiles import dot, load, steps, store
-from .tomm_call import Call, Operands, Window
+from .tiles import class_start, dot, load, steps, store
+from .tomm_call import Call, Operands, Products, Window
 from .tomm_tiles import (
     COUNTS,
     class_of,
@@ -132,7 +132,7 @@ def tomm_bwd_key_kernel(
 
     t = class_of(X, C, s)
     first, softmaxes, _ = class_softmaxes(X, t, A)
-    in_class = (first <= s) & (s < tl.load(X.offsets + t + 1))  # only bad labels make it false
+    in_class = (first <= s) & (s < class_start(X.offsets, X.shots, t + 1))  # unless labels are bad
     slot = b * S + first if A.joint else support
     keys, live = key_tile(X, support, first_key, A.m, A)
 
@@ -165,51 +165,52 @@ def tomm_bwd_key_kernel(
     add_share(dvalue + sums * A.c, owned, low > 0, block, A.c, A.block_c, dvalues)
 
 
-def through_attention(
-    call: Call,
-    stats: Tensor,
-    out: Tensor | None,
-    grad: Tensor | Callable[[Window, Operands], Tensor],
-    at_least: int = 1,
-) -> tuple[Tensor, Tensor, Tensor]:
+class BackwardPass:
     """The gradients of query, key and value, in `at_least` windows.
 
-    `grad` is the prototypes' gradient, or makes a window of it.
+    The prototypes' gradient is `whole`, or else made a window at a time.
     """
-    x, B, S, m = call.x, call.B, call.S, call.m
-    (query_plan, Q), (key_plan, K) = call.plan("tomm_bwd_query"), call.plan("tomm_bwd_key")
-    blocks = max(K.d_blocks, K.c_blocks)
-    wide = max(blocks, Q.d_blocks, Q.c_blocks) > 1
-    windows = call.windows(key_plan, 2 if wide else 0, at_least)
-    # Delta is grad·out where a prototype is one softmax's result. But stored products are less to
-    # read, and full float32 needs the kernel's own weights.
-    if wide or not Q.joint or call.precision == "float32":
-        out = None
 
-    owners = B * S * cdiv(m, K.block_keys) * blocks
-    splits = key_plan.splits(owners, cdiv(windows[0].size, K.block_rows))  # the first is shortest
-    dquery = x.query.new_empty(x.query.shape)
-    dkey, dvalue = stats.new_empty((B, S, splits, m, Q.d)), stats.new_empty((B, S, splits, m, Q.c))
-    whole = isinstance(grad, Tensor)
+    def __init__(self, call: Call, like: Tensor, whole: bool, at_least: int = 1) -> None:
+        self.call, self.whole = call, whole
+        (query_tiling, Q), (key_tiling, K) = map(call.tiling, ("tomm_bwd_query", "tomm_bwd_key"))
+        self.Q, self.K, blocks = Q, K, max(K.d_blocks, K.c_blocks)
+        wide = max(blocks, Q.d_blocks, Q.c_blocks) > 1
+        self.windows = call.windows(key_tiling, 2 if wide else 0, at_least)
+        # Delta is grad·out where a prototype is one softmax's result. But stored products are less
+        # to read, and full float32 needs the kernel's own weights.
+        self.reads_out = whole and Q.joint and not wide and call.precision != "float32"
 
-    def add(window: Window) -> None:
-        X = call.operands(call.products(window) if wide else None)
-        grads = grad if isinstance(grad, Tensor) else grad(window, X)
-        stored = call.products(window, grads, whole) if wide else None
-        both = X, grads, stored, stats, stats.new_empty((B, S, window.size))
-        programs = B * cdiv(window.size, Q.block_rows) * Q.d_blocks
-        args = *both, out, dquery, x.scale, whole, Q
-        call.launch(tomm_bwd_query_kernel, programs, query_plan, window, *args)
-        rest = dkey, dvalue, splits, x.scale, whole, K
-        call.launch(tomm_bwd_key_kernel, owners * splits, key_plan, window, *both, *rest)
+        owners = call.B * call.S * cdiv(call.m, K.block_keys) * blocks
+        shortest = self.windows[0].size
+        self.splits = key_tiling.splits(owners, cdiv(shortest, K.block_rows))
+        self.steps = []
+        for window in self.windows:
+            programs = call.B * cdiv(window.size, Q.block_rows) * Q.d_blocks
+            to_query = query_tiling.launch(tomm_bwd_query_kernel, programs, like)
+            to_keys = key_tiling.launch(tomm_bwd_key_kernel, owners * self.splits, like)
+            makers = None
+            if wide:
+                makers = Products(call, window, like), Products(call, window, like, whole)
+            self.steps.append((to_query, to_keys, makers))
 
-    for window in windows:
-        add(window)
-    dtype = x.key.dtype
-    return dquery, dkey.sum(2).to(dtype), dvalue.sum(2).to(dtype)
-
-
-def tomm_backward(
-    x: Attention, out: Tensor, stats: Tensor, grad: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    return through_attention(Call(x), stats, out, grad)
+    def __call__(
+        self,
+        x: Attention,
+        stats: Tensor,
+        out: Tensor | None,
+        grad: Tensor | Callable[[Window, Operands], Tensor],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        call, shares = self.call, (self.call.B, self.call.S, self.splits, self.call.m)
+        dquery = x.query.new_empty(x.query.shape)
+        dkey, dvalue = stats.new_empty((*shares, call.d)), stats.new_empty((*shares, call.c))
+        for window, (to_query, to_keys, makers) in zip(self.windows, self.steps, strict=True):
+            X = call.operands(x, None if makers is None else makers[0](x))
+            grads = grad if isinstance(grad, Tensor) else grad(window, X)
+            stored = None if makers is None else makers[1](x, grads)
+            deltas = stats.new_empty((call.B, call.S, window.size))
+            both = *call.counts(window), X, grads, stored, stats, deltas
+            to_query(*both, out, dquery, call.scale, self.whole, self.Q)
+            to_keys(*both, dkey, dvalue, self.splits, call.scale, self.whole, self.K)
+            del X, grads, stored, both  # the next window's take their place
+        return dquery, dkey.sum(2).to(x.key.dtype), dvalue.sum(2).to(x.key.dtype)

@@ -2,21 +2,16 @@
 
 # mypy: allow-untyped-defs
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from toan_kernels.inputs import Distance
 
 from .tiles import load, store
-from .tomm_call import Call, TommSizes
 from .tomm_tiles import COUNTS, attend, class_rows, class_tile, query_rows
 
 
 @triton.jit(do_not_specialize=COUNTS)
 def tomm_distance_kernel(
-    P, C, S, low, size, X, target, weights, grad, squares, stats, residuals, A: tl.constexpr
+    P, C, S, low, size, X, target, weights, grad, squares, residuals, stats, A: tl.constexpr
 ):
     """A program owns a tile of rows, one class and a block of value channels.
 
@@ -39,16 +34,3 @@ def tomm_distance_kernel(
     if squares is not None:
         places = ((rows.p * C + t) * A.c_blocks + block) * A.n + rows.position
         tl.store(squares + places, factor * tl.sum(difference * difference, 1), rows.live)
-
-
-def empty_squares(call: Call, A: TommSizes) -> Tensor:
-    shape = call.B, call.P, call.C, A.c_blocks, call.n
-    return call.x.query.new_empty(shape, dtype=torch.float32)
-
-
-def tomm_distance_forward(x: Distance) -> tuple[Tensor, Tensor]:
-    call = Call(x.attention)
-    plan, A = call.plan("tomm_distance")
-    squares, stats = empty_squares(call, A), call.empty_stats()
-    call.attend(tomm_distance_kernel, plan, A, x.target, x.weights, None, squares, stats, None)
-    return squares.sum((3, 4)), stats

@@ -4,12 +4,8 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from toan_kernels.inputs import Attention
 
 from .tiles import store
-from .tomm_call import Call
 from .tomm_tiles import COUNTS, attend, class_rows, class_tile
 
 
@@ -20,11 +16,3 @@ def tomm_fwd_kernel(P, C, S, low, size, X, out, stats, A: tl.constexpr):
     rows, t = class_tile(tl.program_id(0) // A.c_blocks, P, C, low, size, A)
     mean = attend(X, rows, t, S, channel, stats, A)
     store(class_rows(out, rows, t, C, True, A), rows.live, channel, A.c, mean)
-
-
-def tomm_forward(x: Attention) -> tuple[Tensor, Tensor]:
-    call = Call(x)
-    plan, A = call.plan("tomm_fwd")
-    out, stats = x.query.new_empty((call.B, call.P, call.C, call.n, call.c)), call.empty_stats()
-    call.attend(tomm_fwd_kernel, plan, A, out, stats)
-    return out, stats

@@ -8,19 +8,22 @@ memory: the rings are a scratch tensor, sized by the number of SMs and meant to 
 
 # mypy: allow-untyped-defs
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from toan_kernels.inputs import AlignedRelation, Relation
+from toan_kernels.backends.plan import Saved
+from toan_kernels.backends.reference import max_pool
+from toan_kernels.inputs import AlignedRelation
 
-from .gpbp_fwd import gpbp_forward, pack_conv, projections_of, relate, tile_step
+from .gpbp_fwd import GpbpForward, pack_conv, projections_of, relate, tile_step
 from .gpbp_tiles import GpbpSizes, sizes_of
-from .launch import cdiv, configs_for, conv_precision, launch, plan_with
+from .launch import TritonPlan, cdiv, configs_for, conv_precision, tiling_with
 from .tables import Config
 from .tiles import steps, store
+from .tomm import TommPlan
 from .tomm_call import Call
-from .tomm_fwd import tomm_forward
 from .tomm_tiles import attend, window_rows
 
 
@@ -74,32 +77,40 @@ def tomm_gpbp_fwd_kernel(
         tl.debug_barrier()  # and overwrite rows that others read
 
 
-def one_pass_config(call: Call) -> Config | None:
+def one_pass_config(call: Call, dtype: torch.dtype) -> Config | None:
     """None where the two ops run in turn: where the table has found that faster, and for wide maps,
     whose logits one pass would make again for each block of value channels."""
-    query = call.x.query
     # The conv takes most of the time and the registers, so its precision picks the entry.
-    config = configs_for(query.device, conv_precision(query.dtype))["tomm_gpbp_fwd"]
+    config = configs_for(call.device, conv_precision(dtype))["tomm_gpbp_fwd"]
     return config if config.used and call.c <= config.width else None
 
 
-def tomm_gpbp_forward(x: AlignedRelation) -> Tensor:
-    attention, bilinear = x.attention, x.bilinear
-    call, features = Call(attention), bilinear.features
-    config = one_pass_config(call)
-    if config is None:
-        prototypes, _ = tomm_forward(attention)
-        return gpbp_forward(Relation(prototypes.unflatten(3, features.shape[2:4]), bilinear))
+class OnePassPlan(TritonPlan[AlignedRelation]):
+    def __init__(self, x: AlignedRelation, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        self.call = call = Call(x.attention)
+        features = x.bilinear.features
+        config = one_pass_config(call, features.dtype)
+        self.in_turn = None
+        if config is None:
+            self.in_turn = TommPlan(x.attention, False), GpbpForward(x.bilinear, call.C)
+            return
+        tiling = tiling_with(config, call.device, conv_precision(features.dtype))
+        A = call.sizes(tiling_with(config, call.device, call.precision))
+        G = sizes_of(tiling, x.bilinear)
+        step, ring = tile_step(G), ring_rows(G)
+        programs = min(tiling.programs, call.B * call.C * cdiv(call.P * G.out_h * G.line, step))
+        self.shape = call.B, call.P, call.C, G.out_h, G.out_w, G.o or G.m
+        self.rings, self.sizes = (programs, ring, G.c), (*self.shape[:3], call.S, step, ring, A, G)
+        self.launch = tiling.launch(tomm_gpbp_fwd_kernel, programs, features)
 
-    plan = plan_with(config, features.device, conv_precision(features.dtype))
-    A, G = call.sizes(plan_with(config, features.device, call.precision)), sizes_of(plan, bilinear)
-    B, P, C = call.B, call.P, call.C
-    step, ring = tile_step(G), ring_rows(G)
-    programs = min(plan.programs, B * C * cdiv(P * G.out_h * G.line, step))
-    out = features.new_empty((B, P, C, G.out_h, G.out_w, G.o or G.m))
-    rings = features.new_empty((programs, ring, G.c))
-    tensors = call.operands(), features, projections_of(bilinear), pack_conv(bilinear), out, rings
-    launch(
-        tomm_gpbp_fwd_kernel, programs, plan, features, *tensors, B, P, C, call.S, step, ring, A, G
-    )
-    return out
+    def forward(self, x: AlignedRelation) -> tuple[Tensor, Saved]:
+        attention, bilinear, features = x.attention, x.bilinear, x.bilinear.features
+        if self.in_turn is not None:
+            tomm, gpbp = self.in_turn
+            out = gpbp(tomm.forward(attention)[0], bilinear)
+        else:
+            out, rings = features.new_empty(self.shape), features.new_empty(self.rings)
+            inputs = features, projections_of(bilinear), pack_conv(bilinear)
+            self.launch(self.call.operands(attention), *inputs, out, rings, *self.sizes)
+        return max_pool(out).contiguous() if x.pool else out, ()

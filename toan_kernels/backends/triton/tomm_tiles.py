@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from .launch import MAX_ROWS
-from .tiles import dot, inner, load, locate, steps
+from .tiles import class_start, dot, inner, load, locate, steps
 
 PITCH = tl.constexpr(MAX_ROWS)  # stored products are padded to it, so their rows need no mask
 # Every attention kernel's first arguments. `low` and `size` are its window's.
@@ -71,8 +71,8 @@ def class_softmaxes(X, t, A: tl.constexpr):
 
     A class's supports are adjacent, so a joint softmax is one over a longer run of keys.
     """
-    first = tl.load(X.offsets + t)
-    shots = tl.load(X.offsets + t + 1) - first
+    first = class_start(X.offsets, X.shots, t)
+    shots = class_start(X.offsets, X.shots, t + 1) - first
     if A.joint:
         return first, tl.full((), 1, tl.int32), shots * A.m
     else:
@@ -101,9 +101,12 @@ def shots_present(X, support, softmaxes, A: tl.constexpr):
 def class_of(X, C, s):
     """The last class that starts at or before support s; 0 if there is none."""
     t = tl.full((), 0, tl.int32)
-    for start in steps(1, C, 128):
-        classes = start + tl.arange(0, 128)
-        t += tl.sum((tl.load(X.offsets + classes, classes < C, other=s + 1) <= s).to(tl.int32))
+    if X.offsets is None:
+        t += s // X.shots
+    else:
+        for start in steps(1, C, 128):
+            classes = start + tl.arange(0, 128)
+            t += tl.sum((tl.load(X.offsets + classes, classes < C, other=s + 1) <= s).to(tl.int32))
     return t
 
 

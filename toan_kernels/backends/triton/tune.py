@@ -97,10 +97,10 @@ def sampled(device: torch.device, precision: str, op: str, sizes: str) -> Any:
     return sample(op, shapes, counts_of(shapes), device)
 
 
-def arguments(run: Run) -> tuple[str, Any, Tensor | None]:
+def arguments(run: Run) -> tuple[Any, Tensor | None]:
     x = sampled(run.device, run.precision, run.op, run.sizes)
-    grad = output_gradient(on_triton(run.op, x, None)["result"]) if run.backward else None
-    return run.op, x, grad
+    grad = output_gradient(on_triton(x, None)["result"]) if run.backward else None
+    return x, grad
 
 
 def fits(run: Run) -> bool:

@@ -85,7 +85,7 @@ def inputs(
         query=empty(1, P, n, d),
         key=empty(1, S, n, d),
         value=empty(1, S, n, c),
-        offsets=empty(C + 1, dtype=torch.int32),
+        offsets=None,
         key_mask=optional(1, S, n, dtype=torch.bool),
         seed=seed,
         shots=sizes.shots,

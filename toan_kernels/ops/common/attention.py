@@ -1,41 +1,71 @@
-"""What the three ops that attend share: their options, and what a forward pass leaves behind."""
+"""What the three ops that attend share: their options, and their statistics in a traced graph."""
 
 import math
+from collections.abc import Sequence
 from numbers import Real
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from toan_kernels.backends.select import FAST
-from toan_kernels.inputs import Attention, needs_gradient
+from toan_kernels.backends.plan import Plan, Saved
+from toan_kernels.inputs import Attention, Distance, X
 from toan_kernels.ops.common.episode import Episode
+from toan_kernels.ops.common.traced import CustomOp
 
 Softmax = Literal["per_shot", "joint"]
 
+ATTENTION_FIELDS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? offsets, Tensor? key_mask, Tensor? seed, "
+    "SymInt shots, bool joint, float scale, float dropout_p"
+)
 
-def with_options(
-    episode: Episode, softmax: str, scale: float | None, dropout_p: float, backend: str
-) -> Attention:
-    """Checks `tomm`'s options, and draws the seed of its dropout."""
-    if softmax not in ("per_shot", "joint"):
-        raise ValueError(f"softmax must be 'per_shot' or 'joint', got {softmax!r}")
-    dropout_p = dropout_rate("dropout_p", dropout_p)
-    query, key, value, offsets, key_mask, shots = episode
-    if scale is None:
-        scale = 1 / math.sqrt(query.shape[-1])
-    elif not isinstance(scale, float | Real | torch.SymFloat):
-        raise TypeError(
-            f"scale must be a float, got {type(scale).__name__}; to learn it, multiply query by it"
-        )
-    elif _changes_between_calls(scale):  # as an op's argument, each value would be compiled anew
-        query, scale = query * scale, 1.0
-    seed = torch.randint(2**31, (2,), device=key.device) if dropout_p else None
-    keep = not dropout_p and needs_gradient(query, key, value) and _keeps_weights(episode, backend)
-    joint = softmax == "joint"
-    return Attention(
-        query, key, value, offsets, key_mask, seed, shots, joint, float(scale), dropout_p, keep
-    )
+
+class AttentionCall(Episode):
+    """`tomm`'s arguments, checked."""
+
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor | None,
+        key_mask: Tensor | None,
+        labels: Tensor | None,
+        layout: str,
+        ways: int | None,
+        softmax: str,
+        scale: float | None,
+        dropout_p: float,
+    ) -> None:
+        super().__init__(query, key, value, key_mask, labels, layout, ways)
+        if softmax not in ("per_shot", "joint"):
+            raise ValueError(f"softmax must be 'per_shot' or 'joint', got {softmax!r}")
+        self.dropout_p = dropout_rate("dropout_p", dropout_p)
+        self.query_factor = None
+        if scale is None:
+            scale = 1 / math.sqrt(self.width)
+        elif not isinstance(scale, float | Real | torch.SymFloat):
+            raise TypeError(
+                f"scale must be a float, got {type(scale).__name__}; "
+                "to learn it, multiply query by it"
+            )
+        elif _changes_between_calls(scale):  # as an op's argument, each would be compiled anew
+            self.query_factor, scale = scale, 1.0
+        self.options = self.shots, softmax == "joint", float(scale), self.dropout_p
+
+    def attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor | None,
+        key_mask: Tensor | None,
+        labels: Tensor | None,
+    ) -> Attention:
+        """The record of one call, with a new seed for its dropout."""
+        if self.query_factor is not None:
+            query = query.to(self.dtype) * self.query_factor
+        seed = torch.randint(2**31, (2,), device=key.device) if self.dropout_p else None
+        return Attention(*self.flatten(query, key, value, key_mask, labels), seed, *self.options)
 
 
 def dropout_rate(name: str, rate: float) -> float:
@@ -53,44 +83,31 @@ def _changes_between_calls(number: float) -> bool:
     return not has_static_value(number)
 
 
-def _keeps_weights(episode: Episode, backend: str) -> bool:
-    """Saving the weights spares the backward pass a product. That pays where products are slow,
-    on a CPU, and there are at most half as many weights as the prototypes have elements."""
-    value, ways = episode.value, episode.offsets.shape[0] - 1
-    if not value.is_cpu or value.dtype == torch.float64 or backend not in ("auto", "cpu"):
-        return False
-    _, supports, positions, channels = value.shape
-    return not is_recorded() and bool(2 * supports * positions <= ways * channels)
+class AttentionOp(CustomOp[X]):
+    """Its last result is the softmax's statistics, which spare the backward pass a forward pass.
 
-
-def is_recorded() -> bool:
-    """Whether this call is recorded in a program, which may run on other sizes and devices."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
-
-
-def empty_statistics(x: Attention) -> Tensor:
-    """Each softmax's highest score and inverse sum, or with `keep` all of its weights.
-
-    Only the backward kernel of the back end that wrote them can read them.
+    They are zeros if the plan saves something else. Looking at them would wait for a GPU, so there
+    they are empty.
     """
-    (batch, supports, m, _), rows = x.key.shape, x.query.shape[1] * x.query.shape[2]
-    return x.query.new_empty(batch, supports, m if x.keep else 2, rows, dtype=torch.float32)
+
+    def __call__(self, x: X, backend: str) -> Tensor:
+        output = super().__call__(x, backend)
+        return output if isinstance(output, Tensor) else output[0]
+
+    def results(self, plan: Plan[X], x: X) -> list[Tensor]:
+        result, saved = plan.forward(x)
+        if plan.saves_statistics:
+            return [result, saved[0]]
+        return [result, empty_statistics(x).zero_()]
+
+    def saved(self, plan: Plan[X], x: X, kept: Sequence[Tensor]) -> Saved:
+        # The entry that is read is the inverse of the first softmax's sum.
+        if plan.saves_statistics and kept and kept[0].numel() and kept[0][0, 0, 1, 0] != 0:
+            return (plan.dense(kept[0]),)
+        return plan.forward(x)[1] if plan.saves else ()
 
 
-def receipt(backend: str, differentiated: bool, ran: str) -> Tensor:
-    """How a forward op tells its backward op whether a kernel wrote the statistics.
-
-    A traced graph holds backend="auto", and by the backward pass "auto" may mean another back end,
-    if the caller has changed a TF32 switch, say. The flag is on the CPU, so that reading it waits
-    for no GPU. In every other call it is empty, and so keeps no graph from being captured.
-    """
-    if backend == "auto" and differentiated:
-        return torch.full((1,), ran != "torch", dtype=torch.bool, device="cpu")
-    return torch.empty(0, dtype=torch.bool, device="cpu")
-
-
-def backend_of(receipt: Tensor, backend: str, like: Tensor) -> str:
-    """The back end for the backward pass. `torch` needs nothing from the forward pass."""
-    if backend != "auto":
-        return backend
-    return FAST[like.device.type] if receipt.any() else "torch"
+def empty_statistics(x: Any) -> Tensor:
+    query, key, *_ = x.attention if isinstance(x, Distance) else x
+    shape = (*key.shape[:2], 2, query.shape[1] * query.shape[2]) if query.is_cpu else (0,)
+    return query.new_empty(shape, dtype=torch.float32)

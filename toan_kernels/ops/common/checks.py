@@ -9,13 +9,17 @@ from torch import Tensor
 Layout = Literal["maps", "tokens"]
 
 
-def autocast(tensor: Tensor) -> Tensor:
-    """The tensor as autocast would hand it to a matrix product."""
-    # `tensor.device.type` alone would take a microsecond, for every tensor of every call.
+def operand_type(tensor: Tensor) -> torch.dtype:
+    """The type in which autocast would hand the tensor to a matrix product."""
+    # `tensor.device.type` alone would take a microsecond.
     device = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type
     if device == "meta" or not torch.is_autocast_enabled(device) or tensor.dtype == torch.float64:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(device))
+        return tensor.dtype
+    return torch.get_autocast_dtype(device)
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    return tensor.to(operand_type(tensor))
 
 
 def expect_tensor(name: str, tensor: Tensor, like: Tensor | None = None) -> None:
@@ -46,17 +50,11 @@ def floats(name: str, tensor: Tensor, like: Tensor | None = None) -> Tensor:
     return tensor
 
 
-def operand(name: str, tensor: Tensor, like: Tensor | None = None) -> Tensor:
-    """A factor of a matrix product, cast for autocast. It must match `like` in device and type."""
-    tensor = autocast(floats(name, tensor, like))
-    if like is not None and tensor.dtype != like.dtype:
-        raise TypeError(f"{name} has dtype {tensor.dtype}, but query has {like.dtype}")
-    return tensor
-
-
-def in_type_of_sums(tensor: Tensor, like: Tensor) -> Tensor:
-    """The tensor in the precision that sums over `like` have."""
-    return tensor.to(torch.promote_types(like.dtype, torch.float32))
+def expect_operand(name: str, tensor: Tensor, like: Tensor) -> None:
+    """A factor of a matrix product must match `like` in device and, after autocast, in type."""
+    got, wanted = operand_type(floats(name, tensor, like)), operand_type(like)
+    if got != wanted:
+        raise TypeError(f"{name} has dtype {got}, but query has {wanted}")
 
 
 def expect_shape(name: str, tensor: Tensor, layout: str, *sizes: int | str) -> None:
@@ -74,15 +72,13 @@ def expect_content(name: str, tensor: Tensor, axes: int = 3) -> None:
         raise ValueError(f"{name} needs a channel and a position, got shape {list(tensor.shape)}")
 
 
-def queries(query: Tensor, *axes: str) -> Tensor:
+def expect_queries(query: Tensor, *axes: str) -> None:
     """The queries […, P, *axes], which set the device, type and leading axes of a call."""
-    query = operand("query", query)
-    if query.dim() <= len(axes):
+    if floats("query", query).dim() <= len(axes):
         raise ValueError(
             f"query must have shape […, P, {', '.join(axes)}], got {list(query.shape)}"
         )
     expect_content("query", query, len(axes))
-    return query
 
 
 def expect_channels(name: str, maps: Tensor, channels: int) -> None:

@@ -1,8 +1,4 @@
-"""The arguments that `tomm`, `tomm_distance`, `tomm_gpbp` and `nearest` share.
-
-They are checked here, and laid out as the back ends want them: channels last, the leading axes
-flattened, and the supports sorted by class.
-"""
+"""The arguments that `tomm`, `tomm_distance`, `tomm_gpbp` and `nearest` share."""
 
 import math
 from typing import Any, NamedTuple
@@ -10,10 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from toan_kernels.inputs import needs_gradient
 from toan_kernels.ops.common import checks
-from toan_kernels.ops.common.checks import expect_shape, operand
-from toan_kernels.ops.common.labels import count_ways, sort_by_class
-from toan_kernels.ops.common.layout import channels_last
+from toan_kernels.ops.common.checks import expect_operand, expect_shape
+from toan_kernels.ops.common.labels import check_labels, sort_by_class
+from toan_kernels.ops.common.traced import is_traced
 
 
 class Axes(NamedTuple):
@@ -26,75 +23,108 @@ class Axes(NamedTuple):
     def image_shape(self, channels: Any, positions: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*positions, channels) if self.tokens else (channels, *positions)
 
-    def flatten(self, tensor: Tensor, images: int, backend: str) -> Tensor:
-        """The caller's images as contiguous [B, images, positions, channels]."""
-        tensor = tensor.contiguous() if self.tokens else channels_last(tensor, backend)
-        *positions, channels = tuple(tensor.shape)[-1 - len(self.positions) :]
-        return tensor.view(math.prod(self.lead), images, math.prod(positions), channels)
 
-    def restore(self, result: Tensor) -> Tensor:
+class Episode:
+    """Checks the queries and the supports, and keeps their sizes but no tensor.
+
+    `flatten` then turns any tensors of these sizes into those of a record: channels last, the
+    leading axes as one, and the supports sorted by class.
+    """
+
+    def __init__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor | None,
+        key_mask: Tensor | None,
+        labels: Tensor | None,
+        layout: str,
+        ways: int | None,
+    ) -> None:
+        if layout not in ("maps", "tokens"):
+            raise ValueError(f"layout must be 'maps' or 'tokens', got {layout!r}")
+        if layout == "tokens":
+            checks.expect_queries(query, "n", "d")
+            *lead, queries, n, width = query.shape
+            self.axes = Axes(True, tuple(lead), (n,))
+        else:
+            checks.expect_queries(query, "d", "h", "w")
+            *lead, queries, width, h, w = query.shape
+            self.axes = Axes(False, tuple(lead), (h, w))
+        expect_operand("key", key, query)
+        if value is not None:
+            expect_operand("value", value, query)
+        counts = _check_supports(key, value, key_mask, self.axes, width, labels is not None)
+
+        supports = math.prod(counts)
+        if labels is not None:
+            self.ways, self.shots = check_labels(labels, ways, supports), 0
+        else:
+            self.ways, self.shots = counts
+            if ways is not None and not (checks.is_size(ways) and ways == self.ways):
+                raise ValueError(f"ways is {ways}, but key has {self.ways} classes")
+
+        channel_axis = -1 if self.axes.tokens else -3
+        keys = key.shape[-2] if self.axes.tokens else key.shape[-2] * key.shape[-1]
+        self.dtype, self.width = checks.operand_type(query), width
+        self.channels = width if value is None else value.shape[channel_axis]
+        self.query_rows = math.prod(lead), queries, math.prod(self.axes.positions)
+        self.key_rows = math.prod(lead), supports, keys
+        self.pairs = *lead, queries, self.ways
+        # A trace records the default scale and the branches on the shots, so it must fix both.
+        self.fixed_axes = [channel_axis] if torch.jit.is_tracing() else []
+        if self.fixed_axes and labels is None:
+            self.fixed_axes.append(len(lead) + 1)
+
+        # Strides are part of a signature, so later calls can make each view in one step. That is
+        # for plain inference only: `as_strided` has a slow backward pass.
+        self.views: list[tuple[torch.Size, tuple[int, ...]]] = []
+        images = query, key, key if value is None else value
+        plain = key_mask is None and labels is None and not is_traced(images)
+        if plain and not needs_gradient(*images) and {t.dtype for t in images} == {self.dtype}:
+            rows = self.flatten(query, key, value, None, None)[:3]
+            if all(a.data_ptr() == b.data_ptr() for a, b in zip(rows, images, strict=True)):
+                self.views = [(view.shape, view.stride()) for view in rows]
+
+    def flatten(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor | None,
+        key_mask: Tensor | None,
+        labels: Tensor | None,
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+        """A record's query, key, value, offsets and key_mask. They are views where possible."""
+        if views := self.views:
+            query, key = query.as_strided(*views[0]), key.as_strided(*views[1])
+            return query, key, key if value is None else value.as_strided(*views[2]), None, None
+        for axis in self.fixed_axes:
+            key = _fix_size(key, axis)
+        query = self.rows(query, self.query_rows, self.width)
+        key = self.rows(key, self.key_rows, self.width)
+        value = None if value is None else self.rows(value, self.key_rows, self.channels)
+        key_mask = None if key_mask is None else key_mask.reshape(self.key_rows)
+        offsets = None
+        if labels is not None:
+            order, offsets = sort_by_class(labels.to(key.device, torch.int64), self.ways)
+            key = key.index_select(1, order)
+            value = None if value is None else value.index_select(1, order)
+            key_mask = None if key_mask is None else key_mask.index_select(1, order)
+        return query, key, key if value is None else value, offsets, key_mask
+
+    def rows(self, images: Tensor, sizes: tuple[int, int, int], channels: int) -> Tensor:
+        """The caller's images as [B, images, positions, channels], cast for autocast."""
+        if images.dtype != self.dtype:
+            images = images.to(self.dtype)
+        batch, count, positions = sizes
+        if self.axes.tokens:
+            return images.reshape(batch, count, positions, channels)
+        return images.reshape(batch, count, channels, positions).mT
+
+    def restore(self, result: Tensor, channels: int) -> Tensor:
         """A result [B, P, C, n, channels] in the caller's layout, with channels innermost."""
-        _, queries, ways, _, channels = result.shape
-        result = result.contiguous().view(*self.lead, queries, ways, *self.positions, channels)
-        return result if self.tokens else result.movedim(-1, -3)
-
-
-class Episode(NamedTuple):
-    """The fields of `inputs.Attention` that hold the queries and the supports."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    offsets: Tensor
-    key_mask: Tensor | None
-    shots: int
-
-
-def lay_out(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor | None,
-    key_mask: Tensor | None,
-    layout: str,
-    labels: Tensor | None,
-    ways: int | None,
-    backend: str,
-) -> tuple[Episode, Axes]:
-    if layout not in ("maps", "tokens"):
-        raise ValueError(f"layout must be 'maps' or 'tokens', got {layout!r}")
-    if layout == "tokens":
-        query = checks.queries(query, "n", "d")
-        *lead, queries, n, width = query.shape
-        axes = Axes(True, tuple(lead), (n,))
-    else:
-        query = checks.queries(query, "d", "h", "w")
-        *lead, queries, width, h, w = query.shape
-        axes = Axes(False, tuple(lead), (h, w))
-    key = operand("key", key, query)
-    value = None if value is None else operand("value", value, query)
-    counts = _check_supports(key, value, key_mask, axes, width, labelled=labels is not None)
-
-    if torch.jit.is_tracing():  # it records the default scale, and the branches on the shots
-        key = _fix_size(key, -1 if axes.tokens else -3)
-        key = key if labels is not None else _fix_size(key, len(lead) + 1)
-    supports = math.prod(counts)
-    key = axes.flatten(key, supports, backend)
-    value = None if value is None else axes.flatten(value, supports, backend)
-    key_mask = None if key_mask is None else key_mask.reshape(key.shape[:-1])
-    if labels is None:
-        classes, shots = counts
-        if ways is not None and not (checks.is_size(ways) and ways == classes):
-            raise ValueError(f"ways is {ways}, but key has {classes} classes")
-        offsets = torch.arange(0, supports + 1, shots, dtype=torch.int32, device=key.device)
-    else:
-        ways, shots = count_ways(labels, ways, supports), 0
-        order, offsets = sort_by_class(labels.to(key.device, torch.int64), ways)
-        key = key.index_select(1, order)
-        value = None if value is None else value.index_select(1, order)
-        key_mask = None if key_mask is None else key_mask.index_select(1, order)
-
-    query = axes.flatten(query, queries, backend)
-    return Episode(query, key, key if value is None else value, offsets, key_mask, shots), axes
+        result = result.contiguous().view(*self.pairs, *self.axes.positions, channels)
+        return result if self.axes.tokens else result.movedim(-1, -3)
 
 
 def _fix_size(tensor: Tensor, axis: int) -> Tensor:

@@ -4,17 +4,20 @@ import torch
 from torch import Tensor
 
 from toan_kernels.ops.common.checks import expect_shape, expect_tensor, positive_size
-from toan_kernels.ops.common.eager import call
+from toan_kernels.ops.common.traced import is_traced
 
 
-def count_ways(labels: Tensor, ways: int | None, supports: int) -> int:
+def count_ways(labels: Tensor) -> int:
+    """C, where the caller gave none. It depends on the labels' values, so every call asks."""
+    _expect_integers(labels)
+    return max(int(labels.max()) + 1, 1) if labels.numel() else 1
+
+
+def check_labels(labels: Tensor, ways: int | None, supports: int) -> int:
     """Checks all but the labels' values, and returns C."""
-    expect_tensor("labels", labels)
-    if labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool:
-        raise TypeError(f"labels must have an integer dtype, got {labels.dtype}")
+    _expect_integers(labels)
     expect_shape("labels", labels, "[S]", supports)
-    if ways is None:
-        ways = max(int(labels.max()) + 1, 1)
+    assert ways is not None
     ways = positive_size("ways", ways)
     if ways > supports:
         raise ValueError(
@@ -24,15 +27,21 @@ def count_ways(labels: Tensor, ways: int | None, supports: int) -> int:
     return ways
 
 
+def _expect_integers(labels: Tensor) -> None:
+    expect_tensor("labels", labels)
+    if labels.is_floating_point() or labels.is_complex() or labels.dtype == torch.bool:
+        raise TypeError(f"labels must have an integer dtype, got {labels.dtype}")
+
+
 def sort_by_class(labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
     """The order that sorts the supports by class, and each class's offset in it."""
     sorted_labels, order = labels.sort(stable=True)
-    return order, call(class_offsets, sorted_labels, ways)
+    offsets_of = _traced_offsets if is_traced([labels]) else class_offsets
+    return order, offsets_of(sorted_labels, ways)
 
 
-@torch.library.custom_op("toan::class_offsets", mutates_args=())
 def class_offsets(labels: Tensor, ways: int) -> Tensor:
-    """An op, so that a compiled graph checks its labels too. Only graph capture can't read them."""
+    """It also checks the sorted labels' values, except in a capture, which can't read them."""
     classes = torch.arange(ways + 1, device=labels.device)
     offsets = torch.searchsorted(labels, classes, out_int32=True)
     if not (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -44,6 +53,10 @@ def class_offsets(labels: Tensor, ways: int) -> Tensor:
     return offsets
 
 
-@class_offsets.register_fake
+# An op, so that a compiled graph checks its labels too.
+_traced_offsets = torch.library.custom_op("toan::class_offsets", class_offsets, mutates_args=())
+
+
+@_traced_offsets.register_fake
 def _(labels: Tensor, ways: int) -> Tensor:
     return labels.new_empty(ways + 1, dtype=torch.int32)

@@ -6,11 +6,13 @@ import torch
 from torch import Tensor
 
 from toan_kernels.backends import reference
-from toan_kernels.backends.select import PLAIN, Backend, package
-from toan_kernels.inputs import MomentsGradient, Rows, contiguous, full_precision
-from toan_kernels.ops.common import choice, derivatives
-from toan_kernels.ops.common.eager import call
-from toan_kernels.private import transformed
+from toan_kernels.backends.select import Backend
+from toan_kernels.inputs import MomentsGradient, Rows, full_precision
+from toan_kernels.ops.common import eager
+from toan_kernels.ops.common.traced import CustomOp
+from toan_kernels.private import has_storage, transformed
+
+ROWS_FIELDS = "Tensor rows, SymInt width"
 
 
 def group_moments(rows: Tensor, width: int, backend: Backend) -> tuple[Tensor, Tensor, Tensor]:
@@ -18,12 +20,10 @@ def group_moments(rows: Tensor, width: int, backend: Backend) -> tuple[Tensor, T
 
     Carry on with the returned rows: their gradient then joins the moments' in the same pass.
     """
-    x = Rows(rows, width)
-    chosen = choice.backend_for("moments", x, backend, True)
     # Neither `torch.func` nor a saved TorchScript trace can hold this `Function`.
-    if chosen == "reference" or transformed() or torch.jit.is_tracing():
-        return rows, *reference.moments(x)
-    return _Moments.apply(rows, width, chosen)
+    if backend == "reference" or transformed() or torch.jit.is_tracing():
+        return rows, *reference.moments(Rows(rows, width))
+    return _Moments.apply(rows, width, backend)
 
 
 class _Moments(torch.autograd.Function):
@@ -31,10 +31,7 @@ class _Moments(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, width: int, backend: str) -> tuple[Tensor, Tensor, Tensor]:
-        if backend in PLAIN:
-            mean, covariance = reference.moments(Rows(rows, width))
-        else:
-            mean, covariance = call(moments_forward, rows, width, backend)
+        mean, covariance = eager.run(MOMENTS, Rows(rows, width), backend)
         ctx.save_for_backward(rows, mean)
         ctx.width, ctx.backend = width, backend
         return rows.view_as(rows), mean, covariance
@@ -44,52 +41,18 @@ class _Moments(torch.autograd.Function):
         carried, dmean, dcovariance = grads
         rows, mean = ctx.saved_tensors
         slope, offset = (dcovariance + dcovariance.T) / rows.shape[0], dmean / rows.shape[0]
-        args = rows, ctx.width, carried, mean, slope, offset
+        x = MomentsGradient(Rows(rows, ctx.width), carried, mean, slope, offset)
+        batched = not torch.compiler.is_compiling() and not all(map(has_storage, grads))
         with full_precision(rows):
-            if ctx.backend in PLAIN or torch.is_grad_enabled():  # the second is create_graph=True
-                return reference.moments_gradient(_record(*args)), None, None
-            return call(moments_backward, *args, ctx.backend), None, None
+            if torch.is_grad_enabled() or batched:  # the first is create_graph=True
+                return reference.moments_gradient(x), None, None
+            return eager.run(MOMENTS_GRADIENT, x, ctx.backend), None, None
 
 
-def _record(rows: Tensor, width: int, *tensors: Tensor) -> MomentsGradient:
-    return MomentsGradient(Rows(rows, width), *tensors)
-
-
-@torch.library.custom_op("toan::moments", mutates_args=())
-def moments_forward(rows: Tensor, width: int, backend: str) -> tuple[Tensor, Tensor]:
-    x = Rows(rows.contiguous(), width)
-    backend = choice.settle("moments", x, backend, True)
-    return reference.moments(x) if backend == "torch" else package(backend).moments_forward(x)
-
-
-@moments_forward.register_fake
-def _(rows: Tensor, width: int, backend: str) -> tuple[Tensor, Tensor]:
-    return reference.moments(Rows(rows, width))
-
-
-derivatives.register_formula(
-    moments_forward, lambda rows, width, backend: reference.moments(Rows(rows, width))
+MOMENTS = CustomOp(Rows, ROWS_FIELDS, fake=reference.moments, results=2)
+MOMENTS_GRADIENT = CustomOp(
+    MomentsGradient,
+    f"{ROWS_FIELDS}, Tensor carried, Tensor mean, Tensor slope, Tensor offset",
+    fake=lambda x: x.carried.new_empty(x.carried.shape),
+    join=lambda rows, width, *tensors: MomentsGradient(Rows(rows, width), *tensors),
 )
-
-
-@torch.library.custom_op("toan::moments_backward", mutates_args=())
-def moments_backward(
-    rows: Tensor,
-    width: int,
-    carried: Tensor,
-    mean: Tensor,
-    slope: Tensor,
-    offset: Tensor,
-    backend: str,
-) -> Tensor:
-    """The gradient of the rows, as `MomentsGradient` describes it."""
-    x = _record(rows.contiguous(), width, *contiguous(carried, mean, slope, offset))
-    backend = choice.settle("moments", x.inputs, backend, True)
-    if backend == "torch":
-        return reference.moments_gradient(x)
-    return package(backend).moments_backward(x)
-
-
-@moments_backward.register_fake
-def _(rows: Tensor, width: int, carried: Tensor, *_: Any) -> Tensor:
-    return carried.new_empty(carried.shape)
