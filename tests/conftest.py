@@ -5,8 +5,14 @@ from pathlib import Path
 import pytest
 import torch
 
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    # Both read CUDA_VISIBLE_DEVICES once, and must do so before any test empties it.
+    torch.cuda.init()
+    torch.cuda.device_count()
+else:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+TESTS_OF_TOAN = {"data", "models", "predict", "training", "test_readme.py"}
 
 # A forked child must not collect what earlier tests left: the destructor of a process group, for
 # one, waits for threads that only the parent has.
@@ -23,6 +29,19 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("slow"):
                 item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """The tests of `toan` and their fixtures run on the CPU, unless they ask for "cuda" by name.
+
+    The processes that they start see no GPU.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        if any(item.path.is_relative_to(Path(__file__).parent / name) for name in TESTS_OF_TOAN):
+            patch.setattr("toan.runtime.compute.default_device", lambda: "cpu")
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        return (yield)
 
 
 @pytest.fixture(scope="session")

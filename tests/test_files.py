@@ -6,6 +6,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from filelock import FileLock, Timeout
 
 from toan import files
 from toan.files import locked, replacing
@@ -98,6 +99,19 @@ def test_no_change_made_under_the_lock_is_lost(tmp_path):
     assert [adder.wait() for adder in adders] == [0, 0, 0]
     assert counter.read_bytes() == b"120"
     assert sorted(os.listdir(tmp_path)) == ["counter", "link"]
+
+
+@pytest.mark.filterwarnings("ignore:flock")
+def test_the_lock_keeps_others_out_on_a_file_system_without_flock(tmp_path, monkeypatch):
+    """Before filelock 4.1, a second writer took the holder's lock file for its own."""
+
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no flock on this file system")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    with locked(tmp_path / "a"), pytest.raises(Timeout):
+        FileLock(tmp_path / ".a.lock").acquire(blocking=False)
+    assert os.listdir(tmp_path) == []
 
 
 def test_what_a_killed_writer_left_is_taken_over(tmp_path):

@@ -11,6 +11,8 @@ from toan.prediction.classifier import Classifier, Prediction
 from toan.runs import load
 from toan.training.api import train
 
+__version__ = "0.2.0"
+
 __all__ = [
     "TOAN",
     "Classifier",

@@ -1,11 +1,13 @@
 """Pretrained and untrained timm backbones."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+from toan import runs
 from toan.errors import InputError
 from toan.models import create_model
 
@@ -126,3 +128,13 @@ def test_several_feature_maps_can_only_be_pooled(timm):
     assert create_model("cosine", **options).feature_shape == (288, 1, 1)
     with pytest.raises(InputError, match=r"crossvit_tiny_240.*several feature maps"):
         create_model("protonet", **options)
+
+
+@pytest.mark.parametrize("name", ["pit_ti_224", "pit_ti_distilled_224"])
+def test_a_class_token_is_no_map_but_a_stored_model_with_one_opens(timm, name):
+    options = {"backbone": f"timm:{name}", "image_size": 64}
+    assert create_model("cosine", **options, pretrained=False).feature_shape == (256, 1, 1)
+    with pytest.raises(InputError, match="single token, not a feature map"):
+        create_model("protonet", **options, pretrained=False)
+    stored = runs.build({"name": "protonet", **options}, Path("run"), None, "auto")
+    assert stored.feature_shape == (256, 1, 1)

@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import signal
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -93,6 +94,12 @@ def stop_after(episode):
             signal.raise_signal(signal.SIGINT)
 
     return on_log
+
+
+def data_parallel(module):
+    """On a machine with a GPU, `nn.DataParallel` would move the module there."""
+    with mock.patch("torch.cuda.is_available", lambda: False):
+        return torch.nn.DataParallel(module)
 
 
 def start_process(target, *args):

@@ -78,7 +78,8 @@ def pairs(data):
 
 
 def test_the_functions_do_what_the_commands_do(toan, data, pairs, tmp_path):
-    flags = [word for key, value in SHORT.items() for word in (f"--{key.replace('_', '-')}", value)]
+    short = SHORT | {"val_episodes": 0}  # or a module's first weights would compete too
+    flags = [word for key, value in short.items() for word in (f"--{key.replace('_', '-')}", value)]
     options = {"image_size": SIZE, "bilinear_dim": 16}
     command = tmp_path / "command"
     toan("train", data, "--out", command, "--image-size", SIZE, "--bilinear-dim", 16, *flags).ok()
@@ -87,23 +88,23 @@ def test_the_functions_do_what_the_commands_do(toan, data, pairs, tmp_path):
     )
 
     model = seeded(create_model, **options)
-    run = train(model, data, out=tmp_path / "module", **SHORT)
+    run = train(model, data, out=tmp_path / "module", **short)
     assert_same_training(run.path, command)
     assert runs.read_config(run.path) == runs.read_config(command)
-    assert (run.episodes, run.best_episode) == (4, runs.read_weights(command)[1]["episode"])
+    assert (run.episodes, run.best_episode) == (4, None)
     assert not model.training
     torch.testing.assert_close(model.state_dict(), load(run).state_dict(), rtol=0, atol=0)
     for tested in (model, run, load(run)):
         assert asdict(evaluate(tested, data, **EPISODE, episodes=6)) == printed.json()
 
-    run = train("toan", pairs, out=tmp_path / "dataset", **options, **SHORT)
+    run = train("toan", pairs, out=tmp_path / "dataset", **options, **short)
     assert_same_training(run.path, command)
     assert evaluate(run, pairs, **EPISODE, episodes=6).accuracy == printed.json()["accuracy"]
 
 
 @pytest.mark.parametrize("recipe", ["paper", "fast"])
 def test_any_module_trains_resumes_and_loads(data, tmp_path, monkeypatch, recipe):
-    settings = {**SHORT, "recipe": recipe, "image_size": SIZE}
+    settings = {**SHORT, "recipe": recipe, "image_size": SIZE, "val_episodes": 0}
     model = seeded(Nearest)
     first = copy.deepcopy(model.state_dict())
     whole = train(model, data, out=tmp_path / "whole", **settings)
@@ -175,7 +176,7 @@ def test_evaluating_leaves_no_trace(data, statistics):
     before, random = copy.deepcopy(model), torch.get_rng_state()
     for backend in ("auto", "reference"):
         options = {"episodes": 2, "statistics": statistics, "backend": backend}
-        assert evaluate(model, data, **EPISODE, **options).part == "all"
+        assert evaluate(model, data, **EPISODE, **options).part == "test"
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert [m.training for m in model.modules()] == [m.training for m in before.modules()]
     assert model.relate.backend == "auto"

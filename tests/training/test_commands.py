@@ -1,15 +1,17 @@
 """`toan demo`, `toan export` and `toan download`."""
 
 import hashlib
+import signal
 import tarfile
 
 import pytest
 import torch
 
-from tests.training.helpers import SIZE, snapshot, write_classes
-from toan import runs
+from tests.training.helpers import SIZE, snapshot, write_classes, write_split
+from toan import __version__, runs
 from toan.cli import COMMANDS
 from toan.data import downloads, synthetic
+from toan.training.step import TrainStep
 
 
 @pytest.mark.parametrize("module", COMMANDS)
@@ -18,12 +20,40 @@ def test_help(toan, module):
     assert f"usage: toan {name}" in toan(name, "--help").ok().out
 
 
+def test_version(toan):
+    assert toan("--version").ok().out == f"toan {__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [
+        (["train"], "; add --resume to go on"),
+        (["reproduce", "IV", "--rows", "MatchingNet", "--shots", 1], "same command again to go on"),
+        (["demo"], "its checkpoint of episode 1"),
+    ],
+)
+def test_an_interrupted_command_advises_only_what_it_takes(
+    toan, tmp_path, monkeypatch, command, advice
+):
+    data = write_classes(tmp_path / "data", [f"c{i:02}" for i in range(15)], images=2, size=8)
+    split = write_split(tmp_path / "split", train=range(5), val=range(5, 10), test=range(10, 15))
+    step = TrainStep.__call__
+    monkeypatch.setattr(
+        TrainStep, "__call__", lambda *a: (step(*a), signal.raise_signal(signal.SIGINT))
+    )
+    flags = [] if command == ["demo"] else ["--queries", 1, "--val-episodes", 0]
+    flags += ["--dataset", "cub", "--split", split] if "IV" in command else []
+    result = toan(*command[:2], data, *command[2:], "--out", tmp_path / "out", *flags)
+    assert result.status == 130
+    assert result.err.rstrip().endswith(advice)
+
+
 def test_demo_says_that_its_images_are_synthetic(toan, tmp_path, monkeypatch):
     monkeypatch.setattr(synthetic, "IMAGES", 2)
     out = toan("demo", "--out", tmp_path, "--episodes", 2).ok().out
     assert "5-way 1-shot accuracy" in out
     assert "These images are synthetic" in out
-    assert f"on the {'triton' if torch.cuda.is_available() else 'cpu'} back end" in out
+    assert "on the cpu back end" in out
 
 
 def test_demo_fits_a_small_folder_and_overwrites_no_run(toan, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from toan.runtime.compute import Compute, without_autocast
+from toan.runtime.compute import Compute, default_device, without_autocast
 
 matmul = torch.backends.cuda.matmul
 
@@ -26,6 +26,7 @@ def pretend_cuda(monkeypatch):
     }
     for name, function in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, function)
+    monkeypatch.setattr("toan.runtime.compute.default_device", default_device)
     matmul.allow_tf32 = False
     matmul.fp32_precision = "none"  # as when PyTorch starts
     yield

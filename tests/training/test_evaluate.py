@@ -225,7 +225,7 @@ def test_a_model_that_reads_no_pixel_scores_as_chance():
         def forward(self, support, labels, query):
             return nn.functional.one_hot(torch.arange(len(query)) // 3).float()
 
-    result = api.evaluate(Blind(), noise(8), queries=3, episodes=100)
+    result = api.evaluate(Blind(), noise(8), queries=3, episodes=100, classes="all")
     assert result.accuracy == pytest.approx(20, abs=5)
 
 
@@ -401,3 +401,20 @@ def test_a_run_that_knew_its_classes_as_numbers_keeps_its_split(numbered):
 
     runs.origin(numbered).config["data"]["reader"] = 1
     assert api.evaluate(numbered, Named(noise(6)), **SMALL).part == "test"
+
+
+@pytest.mark.parametrize("name", ["{:03}".format, int])
+def test_training_classes_under_their_bare_numbers_are_never_a_default(name):
+    birds = noise(3, name=lambda c: name(10 + c))  # of CUB's 10, 11 and 12, the last is no such
+    with pytest.raises(InputError, match=r"2 of these 3 classes are training.*unless the numbers"):
+        api.evaluate("bitomm-cub", birds, **SMALL)
+
+
+def test_a_model_of_unknown_history_is_tested_on_what_training_sets_aside(trained, data):
+    model = create_model(**runs.load(trained).config)
+    model.load_state_dict(runs.load(trained).state_dict())
+    result = api.evaluate(model, data, **SMALL)
+    assert (result.part, result.classes) == ("test", 5)
+    assert result.accuracies == api.evaluate(trained, data, **SMALL).accuracies
+    with pytest.raises(InputError, match=r"has 5 test classes.*--classes all"):
+        api.evaluate(model, data, ways=6)

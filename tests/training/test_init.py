@@ -5,10 +5,15 @@ import json
 import pytest
 import torch
 
-from tests.training.helpers import EPISODE, write_split
-from toan import runs
+from tests.training.helpers import EPISODE, SIZE, keywords, write_split
+from toan import FewShotModel, class_means, runs, train
 
 BRIEF = [*EPISODE, "--episodes", 1, "--val-episodes", 0]
+
+
+class Mine(FewShotModel):
+    def logits(self, support, labels, query, ways):
+        return -(query[:, None] - class_means(support, labels, ways)).abs().mean((2, 3, 4))
 
 
 @pytest.fixture
@@ -60,3 +65,18 @@ def test_resuming_needs_the_parent_only_before_the_first_checkpoint(toan, tune, 
     toan(*resume).fails("give its --init (trained)")
     tune("--resume", "--episodes", 2).ok()
     assert (run / runs.WEIGHTS).read_bytes() == weights
+
+
+@pytest.mark.parametrize("model", ["protonet", Mine, "instance"])
+def test_another_head_starts_from_the_parents_encoder(data, trained, tmp_path, model):
+    model = Mine("convnet64", image_size=SIZE) if model == "instance" else model
+    settings = keywords(episodes=1, val_episodes=0, lr=1e-9)
+    run = train(model, data, out=tmp_path / "run", init=trained, **settings)
+    child = runs.load(run, model=None if model == "protonet" else Mine)
+    ours, parents = (dict(m.encoder.named_parameters()) for m in (child, runs.load(trained)))
+    torch.testing.assert_close(ours, parents)
+    assert runs.read_config(run.path)["init"]["train"] == runs.origin(child).seen["train"] != []
+
+
+def test_another_encoder_is_refused(tune):
+    tune("--model", "protonet", "--backbone", "resnet64").fails("doesn't fit", "encoder.backbone")

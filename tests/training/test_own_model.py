@@ -1,7 +1,9 @@
 """A model of one's own: a FewShotModel, or a plain module with whatever PyTorch allows in one."""
 
 import copy
+import importlib
 import inspect
+import sys
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from tests.training.helpers import (
     EPISODE,
     SIZE,
     assert_same_training,
+    data_parallel,
     keywords,
     read_metrics,
     stop_after,
@@ -221,7 +224,7 @@ def test_a_part_frozen_by_hand_keeps_its_statistics(data, tmp_path, recipe):
     free = nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4))
     model = build(backbone=nn.Sequential(frozen.requires_grad_(False), free))
     before = copy.deepcopy(frozen.state_dict())
-    toan.train(model, data, out=tmp_path / "run", **keywords(recipe=recipe))
+    toan.train(model, data, out=tmp_path / "run", **keywords(recipe=recipe, val_episodes=0))
     torch.testing.assert_close(frozen.state_dict(), before, rtol=0, atol=0)
     assert free[1].num_batches_tracked > 0
 
@@ -261,9 +264,9 @@ def test_half_precision_weights_are_refused(data, tmp_path):
         toan.train(build().half(), data, out=tmp_path / "run", **keywords())
 
 
-@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda m: torch.compile(m, backend="eager")])
+@pytest.mark.parametrize("wrap", [data_parallel, lambda m: torch.compile(m, backend="eager")])
 def test_a_wrapped_model_makes_the_run_of_the_model_inside(data, tmp_path, wrap):
-    settings = keywords(recipe="pairs", episodes=2)
+    settings = keywords(recipe="pairs", episodes=2, val_episodes=0)
     bare = toan.train(build("bitomm"), data, out=tmp_path / "bare", **settings)
     run = toan.train(wrap(build("bitomm")), data, out=tmp_path / "run", **settings)
     assert_same_training(run.path, bare.path)
@@ -297,7 +300,7 @@ def test_the_models_own_oserror_is_not_blamed_on_the_disk(data, tmp_path):
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("switch", ["float64", "no_grad", "inference_mode"])
 def test_global_switches_do_not_change_the_run(data, tmp_path, recipe, switch):
-    settings = keywords(recipe=recipe, episodes=3)
+    settings = keywords(recipe=recipe, episodes=3, val_episodes=0)
     models = build("bitomm"), build("bitomm")
     expected = toan.train(models[0], data, out=tmp_path / "usual", **settings)
     try:
@@ -310,3 +313,70 @@ def test_global_switches_do_not_change_the_run(data, tmp_path, recipe, switch):
         torch.set_default_dtype(torch.float32)
     weights = [runs.read_weights(r.path)[0] for r in (run, expected)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_weights_that_training_only_spoils_are_handed_back(data, tmp_path, recipe, capsys):
+    class Perverse(Plain):
+        """Its first update turns its logits round."""
+
+        def __init__(self):
+            super().__init__()
+            self.sign = nn.Parameter(torch.tensor([1e-6]))
+
+        def compare(self, *episode):
+            return self.sign * super().compare(*episode)
+
+        def loss(self, *episode):
+            return self.sign.sum()
+
+    model, lines = Perverse(), []
+    before = copy.deepcopy(model.state_dict())
+    settings = keywords(recipe=recipe, on_log=lines.append, val_every=3)
+    run = toan.train(model, data, out=tmp_path / "run", **settings)
+    assert "keeps the weights that it started from" in capsys.readouterr().err
+    assert run.best_episode == 0
+    assert run.val_accuracy > 50 > lines[-1]["val_accuracy"]
+    assert [line["episode"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    for kept in (model, toan.load(run, model=Perverse)):
+        torch.testing.assert_close(kept.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_module_resumes_although_an_idle_argument_has_changed(data, tmp_path):
+    class Cached(Mine):
+        def __init__(self, *, cache="a", margin=float("nan"), temperature=0.1):
+            super().__init__(temperature=temperature)
+
+    out = tmp_path / "run"
+    toan.train(build(Cached), data, out=out, **keywords(episodes=1, val_episodes=0))
+    with pytest.raises(InputError, match="computes something else"), pytest.warns(UserWarning):
+        toan.train(build(Cached, temperature=1.0), data, out=out, resume=True, episodes=2)
+    with pytest.warns(UserWarning, match=r"changed: --cache is b, but the run has a$"):
+        assert toan.train(build(Cached, cache="b"), data, out=out, resume=True, episodes=2)
+
+
+def test_each_file_imports_its_own_neighbours(toan, data, tmp_path, monkeypatch):
+    """Both versions have the same names, and a third heads.py is in the working folder."""
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    (tmp_path / "heads.py").write_text("POWER = 'of neither'")
+    importlib.import_module("heads")
+    flags = [*EPISODE, "--episodes", 2]
+    for power in (1, 2):
+        (folder := tmp_path / f"v{power}").mkdir()
+        (folder / "heads.py").write_text(f"POWER = {power}")
+        (folder / "model.py").write_text(
+            "import toan\n"
+            "from heads import POWER\n"
+            "class Net(toan.FewShotModel):\n"
+            "    def logits(self, support, labels, query, ways):\n"
+            "        import heads\n"
+            f"        assert POWER == heads.POWER == {power}\n"
+            "        gaps = query[:, None] - toan.class_means(support, labels, ways)\n"
+            "        return -gaps.abs().pow(POWER).mean((2, 3, 4))\n"
+        )
+        model = ["--model", f"{folder}/model.py:Net", "--image-size", SIZE]
+        toan("train", data, "--out", tmp_path / f"run{power}", *model, *flags).ok()
+    models = [word for n in (1, 2) for word in ("--model", f"{tmp_path}/v{n}/model.py:Net")]
+    table = ["table", data, tmp_path / "run1", tmp_path / "run2", *flags, "--shots", 1, 2]
+    assert "run2" in toan(*table, *models).ok().out
+    toan(*table, *models[:2]).fails("run2", "computes something else")

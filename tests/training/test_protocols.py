@@ -145,8 +145,8 @@ def test_validation_has_episodes_of_its_own_shape_on_the_centre(data, tmp_path):
 
 
 def test_with_resize_training_sees_random_crops_and_validation_the_centre(data, tmp_path):
-    seen, net = [], model()
-    net.encoder.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    seen, net = {True: [], False: []}, model()
+    net.encoder.register_forward_pre_hook(lambda layer, args: seen[layer.training].append(args[0]))
     run = toan.train(net, data, out=tmp_path / "run", **keywords(resize=SIZE + 1))
 
     def corners_of(images, part):
@@ -158,8 +158,8 @@ def test_with_resize_training_sees_random_crops_and_validation_the_centre(data, 
         assert distances.max() < 1e-6
         return set((rows % 4).tolist())
 
-    assert corners_of(torch.cat(seen[:6]), "train") == {0, 1, 2, 3}
-    assert len(corners_of(seen[6], "val")) == 1
+    assert corners_of(torch.cat(seen[True]), "train") == {0, 1, 2, 3}
+    assert len(corners_of(seen[False][0], "val")) == 1
 
 
 def test_the_protocol_in_the_docs_runs(data, tmp_path, monkeypatch, capsys):

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import toan
+from tests.training.helpers import data_parallel
 from toan import runs
 from toan.errors import InputError
 from toan.models import MODELS, as_few_shot, create_model
@@ -306,7 +307,7 @@ def test_lazy_layers_and_extra_state_load(tmp_path):
     assert torch.equal(fresh.embed.weight, model.embed.weight)
 
 
-WRAPPERS = {"module.": nn.DataParallel, "_orig_mod.": lambda m: torch.compile(m, backend="eager")}
+WRAPPERS = {"module.": data_parallel, "_orig_mod.": lambda m: torch.compile(m, backend="eager")}
 
 
 @pytest.mark.parametrize("prefix", WRAPPERS)
@@ -327,7 +328,7 @@ def test_a_wrapped_model_takes_a_run_and_keeps_it(tmp_path, prefix):
 
 
 def test_a_wrappers_own_hook_is_not_unwrapped():
-    wrapped = nn.DataParallel(Proto())
+    wrapped = data_parallel(Proto())
     wrapped.register_forward_hook(lambda layer, inputs, logits: -logits)
     assert runs.unwrap(wrapped) is wrapped
 

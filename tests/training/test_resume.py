@@ -11,6 +11,7 @@ import resource
 import shutil
 import signal
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +30,7 @@ from tests.training.helpers import (
     start_process,
     write_split,
 )
-from toan import runs
+from toan import cli, runs
 from toan.cli import main
 from toan.models import TOAN
 from toan.training.step import TrainStep
@@ -118,6 +119,7 @@ def train_into_a_pipe_that_closes(args, threads, environment):
     """Ctrl-C in episode 5 of `toan train 2>&1 | tee`, which ends tee first."""
     os.environ.update(environment)
     torch.set_num_threads(threads)
+    log = open(os.dup(2), "w", buffering=1)  # noqa: SIM115
     reader, pipe = os.pipe()
     os.dup2(pipe, 1), os.dup2(pipe, 2)
     call = TrainStep.__call__
@@ -129,8 +131,15 @@ def train_into_a_pipe_that_closes(args, threads, environment):
             signal.raise_signal(signal.SIGINT)
 
     TrainStep.__call__ = step
-    status = main(args)
-    sys.stderr.flush()  # as Python does at exit
+    # What the pipe swallows is what explains a failure.
+    remark = cli.remark
+    cli.remark = lambda message: (print(message, file=log), remark(message))
+    try:
+        status = main(args)
+        sys.stdout.flush(), sys.stderr.flush()  # as Python does at exit
+    except Exception:
+        traceback.print_exc(file=log)
+        raise
     sys.exit(status)
 
 

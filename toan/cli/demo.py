@@ -90,4 +90,5 @@ def _show(
 
 
 def _has_fast_gpu() -> bool:
-    return torch.cuda.is_available() and not why_not("triton", torch.device("cuda"), torch.float32)
+    device = Compute().select_device()
+    return device.type == "cuda" and not why_not("triton", device, torch.float32)

@@ -14,6 +14,8 @@ from toan.reproduce.tables import CLASS_COUNTS, SHOTS, Row, Table, read_tables
 from toan.training.processes import launched_processes
 from toan.training.settings import Settings
 
+TO_GO_ON = "give the same command again"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     tables = list(read_tables())

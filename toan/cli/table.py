@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +56,9 @@ def run(args: argparse.Namespace) -> None:
     rows = group_runs(args.runs)
     if args.versus is not None and args.versus not in rows:
         raise InputError(f"--versus must be a row's name, one of {list(rows)}; got {args.versus!r}")
-    own_classes = {cls.__name__: cls for cls in map(import_class, args.model)}
     folders = [folder for row in rows.values() for folder in row]
     # All are loaded first, so that a run which can't be is named before the tests' minutes pass.
-    models = {}
-    for folder in folders:
-        class_name = runs.read_config(folder)["model"].get("class")
-        models[folder] = runs.load(folder, model=own_classes.get(class_name))
+    sources = {folder: _source_of(folder, args.model) for folder in folders}
     settings = flags.keywords(args, "data", "runs", "format", "versus", "model", "shots")
 
     results: dict[str, dict[int, list[Result]]] = {name: {} for name in rows}
@@ -71,7 +68,9 @@ def run(args: argparse.Namespace) -> None:
             results[name][shots] = []
             for folder in row:
                 remark(f"Testing {folder}, {shots}-shot")
-                result = evaluate(models[folder], args.data, shots=shots, **settings)
+                result = evaluate(
+                    _load(folder, sources[folder]), args.data, shots=shots, **settings
+                )
                 first = first or result
                 try:
                     first.check_same_episodes(result)
@@ -81,6 +80,25 @@ def run(args: argparse.Namespace) -> None:
                     ) from None
                 results[name][shots].append(result)
     print(FORMATS[args.format](Table.of(results, args.versus)))
+
+
+def _source_of(folder: Path, sources: Sequence[str]) -> str | None:
+    """The one of the --model flags with which a run loads. Two files may name their class alike."""
+    class_name = runs.read_config(folder)["model"].get("class")
+    namesakes = [source for source in sources if source.rpartition(":")[2] == class_name]
+    candidates: list[str | None] = [*(namesakes or sources)] if class_name else []
+    *others, last = candidates or [None]
+    for source in others:
+        with suppress(InputError):
+            _load(folder, source)
+            return source
+    _load(folder, last)
+    return last
+
+
+def _load(folder: Path, source: str | None) -> Any:
+    """The file is run anew each time, so that an import inside a method finds its neighbours."""
+    return runs.load(folder, model=None if source is None else import_class(source))
 
 
 def group_runs(words: Sequence[str]) -> dict[str, list[Path]]:

@@ -15,6 +15,8 @@ from toan.runtime.options import Option
 from toan.training.api import train
 from toan.training.settings import INTERVALS, Settings
 
+TO_GO_ON = "add --resume"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", type=flags.path, help=flags.DATA_HELP)

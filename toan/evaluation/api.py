@@ -42,7 +42,8 @@ def evaluate(
 
     Args:
         model: a run, or a module that is called as `model(support, labels, query)`. One from
-            `train` or `load` knows its run's split, as a run does.
+            `train` or `load` knows its run's split, as a run does. Any other is tested on the
+            classes that `train` would have set aside.
         data: a folder, or a map-style torch Dataset of (image, label).
         classes: "test", "val", "train" or "all".
         image_size: for a module that has no attribute of that name. Default: 84.
@@ -61,6 +62,12 @@ def evaluate(
         tested = choose_classes(
             data, origin, split=split, split_seed=split_seed, part=classes, crop=crop
         )
+        if tested.part != "all" and len(tested.classes) < protocol.ways:
+            raise InputError(
+                f"a {protocol.ways}-way episode needs {protocol.ways} classes, but the split has "
+                f"{len(tested.classes)} {tested.part} classes: lower --ways, or pass --classes "
+                "all if the model has seen none of this data"
+            )
         images = load_images(tested.catalog, tested.classes, resize).centre(ready.image_size)
         shape = protocol.ways, protocol.shots, protocol.queries
         sampler = EpisodeSampler(images, *shape, protocol.seed, compute.select_device())

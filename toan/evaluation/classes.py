@@ -44,7 +44,8 @@ def choose_classes(
 ) -> Tested:
     """By default, a run's own data is tested on the run's test classes, and any other on all.
 
-    A default never includes a class that the model is known to have trained on.
+    A model of unknown history is tested on the classes that training would have set aside. A
+    default never includes a class that the model is known to have trained on.
     """
     listed = split or (runs.recorded_split(origin.config).folder if origin else None)
     catalog = open_dataset(data, bool(crop), listed)
@@ -65,7 +66,7 @@ def choose_classes(
     if by_default and origin and not own:
         _refuse_same_numbers(catalog, origin)
     if part is None:
-        part = "test" if own or split_given else "all"
+        part = "test" if own or split_given or origin is None else "all"
     if PART.check("classes", part) == "all":
         if split_given:
             raise InputError("--classes all takes every class, so it doesn't go with --split")
@@ -158,7 +159,10 @@ def _check_seen(
                     "same numbers, so its classes count as new ones",
                     stacklevel=4,
                 )
-            trained_on, chosen_on, unless = set(), set(), ""
+            # A folder 002 may hold what the run knew as 002.Laysan_Albatross.
+            trained_on = _same_numbers(classes, origin.seen["train"])
+            chosen_on = _same_numbers(classes, origin.seen["val"])
+            unless = unless if trained_on or chosen_on else ""
         trained_on |= _namesakes(classes, origin.seen["train"])
         chosen_on |= _namesakes(classes, origin.seen["val"])
         trained_on |= _recognise(catalog, classes, origin, "train").keys()
@@ -190,6 +194,12 @@ def _namesakes(classes: Sequence[str], seen: Sequence[str]) -> set[str]:
 
     known = set(map(words, seen)) - {""}
     return {name for name in classes if words(name) in known}
+
+
+def _same_numbers(classes: Sequence[str], seen: Sequence[str]) -> set[str]:
+    """Those of these numbered classes whose number stands before the name of a seen class."""
+    numbers = {int(found[1]) for name in seen if (found := re.match(r"(\d+)[\W_]+\w", name))}
+    return {name for name in classes if name.isdecimal() and int(name) in numbers}
 
 
 def _recognise(

@@ -85,7 +85,7 @@ def create_model(
         label = name if isinstance(name, str) else cls.__name__
         raise InputError(f"{label} has no option {unknown[0]!r}; it has {', '.join(known)}")
 
-    model = _construct(cls, given if pretrained else {**given, "pretrained": False})
+    model = _construct(cls, given if pretrained else {**given, "pretrained": pretrained})
     _check_backbone(model, given)
     set_backend(model, backend)
     if model.config["backbone"] == CUSTOM:  # the other layers follow the user's module

@@ -8,6 +8,11 @@ from torch import Tensor, nn
 
 from toan.errors import InputError
 
+# As `pretrained`: the weights will come from a run or a classifier. Earlier releases took a class
+# token for a map, and what they stored must open.
+STORED: Any = None
+_ONLY_POOLED = "so it suits only what pools its features: `toan predict` and the model 'cosine'"
+
 
 class TimmBackbone(nn.Module):
     """A timm model's last feature map [N, c, h, w], or its own pooled features [N, c, 1, 1]."""
@@ -26,10 +31,7 @@ class TimmBackbone(nn.Module):
 def feature_maps(net: nn.Module, features: Any) -> Tensor:
     """What `net.forward_features` returned, as maps [N, c, h, w]."""
     if not isinstance(features, Tensor):
-        raise InputError(
-            "it ends in several feature maps, not one, so it suits only what pools its "
-            "features: `toan predict` and the model 'cosine'"
-        )
+        raise InputError(f"it ends in several feature maps, not one, {_ONLY_POOLED}")
     if features.ndim == 3:  # tokens [N, prefix + hw, c]; class and register tokens have no place
         # CoaT and VOLO have a class token, but don't count it.
         side = math.isqrt(features.shape[1] - getattr(net, "num_prefix_tokens", 0))
@@ -73,11 +75,14 @@ def load_timm(
     image_size = image_size or published.input_size[-1]
     sized = {"img_size": image_size} if published.fixed_input_size else {}
     try:
-        net = timm.create_model(name, pretrained=pretrained, num_classes=0, **sized)
+        net = timm.create_model(name, pretrained=bool(pretrained), num_classes=0, **sized)
         backbone = TimmBackbone(net, pooled).eval()
         probe = torch.zeros(1, 3, image_size, image_size)
         with torch.no_grad():
             _, c, h, w = backbone(probe).shape
+            no_map = not pooled and h == 1 and net.forward_features(probe).ndim == 3
+        if no_map and pretrained is not STORED:
+            raise InputError(f"it ends in a single token, not a feature map, {_ONLY_POOLED}")
         if not pooled and not frozen:
             _freeze_head(net, probe)
     except Exception as error:  # timm's families refuse a size in ways of their own

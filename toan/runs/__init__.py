@@ -17,7 +17,7 @@ from toan.runs.folder import (
     write_weights,
 )
 from toan.runs.formats import RUN_FORMAT as FORMAT
-from toan.runs.loading import build, check_model, load, load_weights, unwrap
+from toan.runs.loading import build, check_model, load, load_start, load_weights, unwrap
 from toan.runs.origins import Origin, origin, remember
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "build",
     "check_model",
     "load",
+    "load_start",
     "load_weights",
     "locate",
     "origin",

@@ -13,11 +13,13 @@ from toan.models import FewShotModel, as_few_shot, create_model, module_of
 from toan.models.create import set_backend
 from toan.models.encoders import CUSTOM, PAPER_IMAGE_SIZE
 from toan.models.options import ENCODER_OPTIONS, LITERALS, own_keywords
+from toan.models.timm_backbone import STORED
 from toan.runs import formats, record
 from toan.runs.folder import CONFIG, WEIGHTS, locate, read_config, read_weights
 from toan.runs.origins import remember
-from toan.runs.weights import fit
+from toan.runs.weights import fit, uncompiled
 from toan.runtime.compute import BACKEND
+from toan.runtime.console import remark
 from toan.runtime.generators import restoring_generators
 from toan_kernels.private import has_hooks
 
@@ -61,9 +63,25 @@ def load(
 
 
 def load_weights(run: str | os.PathLike[str], model: nn.Module) -> None:
-    """Give a run's weights to a model that they fit, whatever it computes: a start for training."""
+    """Give a run's weights to a model that they fit, whatever it computes."""
     config = read_config(Path(run))
     _adopt(unwrap(model), run, config, *_weights_of(locate(run), config))
+
+
+def load_start(run: str | os.PathLike[str], model: nn.Module) -> None:
+    """As `load_weights`. A `FewShotModel` that has another head than the run's gets its encoder."""
+    module, config = unwrap(model), read_config(Path(run))
+    weights, notes = _weights_of(locate(run), config)
+    try:
+        fit(module, weights, locate(run) / WEIGHTS)
+    except InputError:
+        if not isinstance(module, FewShotModel):
+            raise
+        encoder = {k: v for k, v in uncompiled(weights).items() if k.startswith("encoder.")}
+        _adopt(nn.ModuleDict({"encoder": module.encoder}), run, config, encoder, notes)
+        remark(f"The model has another head than {run}, so only its encoder starts from there.")
+    else:
+        _adopt(module, run, config, weights, notes)
 
 
 def check_model(run: Path, model: nn.Module) -> None:
@@ -131,7 +149,7 @@ def build(
             if options.get("backbone") != CUSTOM:
                 raise InputError(f"its backbone is {options.get('backbone')}, so leave out yours")
             options["backbone"] = backbone
-        options |= {"backend": backend, "pretrained": pretrained}
+        options |= {"backend": backend, "pretrained": pretrained or STORED}
         return create_model(own_class or name, **options)
     except InputError as error:
         raise InputError(f"can't build the model of {path}: {error}") from None

@@ -24,6 +24,7 @@ from toan.models.create import set_backend
 from toan.models.encoders import CUSTOM
 from toan.models.modes import evaluating
 from toan.models.options import LITERALS, same_as_json
+from toan.models.timm_backbone import STORED
 from toan.runs import formats
 from toan.runs.weights import fit
 from toan.runtime.generators import restoring_generators, seed_generators
@@ -146,7 +147,7 @@ def check_size(config: Mapping[str, Any], weights: Weights | None, path: Path) -
         return
     try:
         with torch.device("meta"):
-            outline = create_model(**{**config, "pretrained": False})
+            outline = create_model(**{**config, "pretrained": STORED})
     except (InputError, TypeError, RuntimeError) as error:
         raise InputError(f"can't build the model of {path}: {error}") from None
     fit(outline, weights, path)

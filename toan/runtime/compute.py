@@ -15,6 +15,10 @@ from toan_kernels.backends import BACKENDS, why_not
 BACKEND = Option("auto", "of the ops", BACKENDS)
 
 
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 @dataclass(frozen=True)
 class Compute:
     """How to compute. Unlike a run's settings, all of it may change when the run is resumed."""
@@ -37,9 +41,7 @@ class Compute:
     def select_device(self) -> torch.device:
         """The device, made current, and checked against the back end."""
         BACKEND.check("backend", self.backend)
-        name = self.device
-        if name == "auto":
-            name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = default_device() if self.device == "auto" else self.device
         if name == "cuda":
             name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         present = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]

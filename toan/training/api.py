@@ -31,7 +31,7 @@ class Run:
     path: Path
     episodes: int
     seconds: float
-    best_episode: int | None  # whose weights were kept; None without validation
+    best_episode: int | None  # whose weights were kept, or 0 for the first; None unvalidated
     val_accuracy: float | None  # of those weights, in percent
 
     def __fspath__(self) -> str:

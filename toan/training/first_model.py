@@ -3,14 +3,22 @@
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from toan import runs
 from toan.errors import InputError
-from toan.models import MODELS, FewShotModel, as_few_shot, create_model, module_of, set_backend
+from toan.models import (
+    ENCODER_OPTIONS,
+    MODELS,
+    FewShotModel,
+    as_few_shot,
+    create_model,
+    module_of,
+    set_backend,
+)
 from toan.models.modes import evaluating
 from toan.training.recipes import Recipe
 from toan.training.request import Request
@@ -24,13 +32,10 @@ def for_new_run(request: Request, recipe: Recipe, backend: str) -> FewShotModel:
     if is_built_by_user(request):
         model = users_module(request, backend)
         if request.init:
-            runs.load_weights(request.init, module_of(model))
+            runs.load_start(request.init, module_of(model))
         return model
     if request.init:
-        had = runs.read_config(request.init)["model"]
-        if found := differences(model_keys(request, had), had, str(request.init)):
-            raise InputError(f"--init sets the model: {found}")
-        return runs.load(request.init, backend=backend, model=_users_class(request)).float()
+        return _from_parent(request, request.init, recipe, backend)
 
     backbone = str(request.options.get("backbone"))
     if backbone.startswith("timm:") and request.settings.get("pretrain"):  # before any download
@@ -38,6 +43,22 @@ def for_new_run(request: Request, recipe: Recipe, backend: str) -> FewShotModel:
     model_class: Any = request.model or MODELS["toan"]
     options = {**recipe.model_defaults(model_class), **request.options}
     return create_model(model_class, backend=backend, **options).float()
+
+
+def _from_parent(request: Request, parent: Path, recipe: Recipe, backend: str) -> FewShotModel:
+    """The parent's own model, or the requested class on the parent's encoder."""
+    had = runs.read_config(parent)["model"]
+    wanted, model_class = model_keys(request, had), cast(type[FewShotModel], request.model)
+    if all(wanted[key] == had.get(key) for key in ("name", "class") if key in wanted):
+        if found := differences(wanted, had, str(parent)):
+            raise InputError(f"--init sets the model: {found}")
+        return runs.load(parent, backend=backend, model=_users_class(request)).float()
+
+    encoder = {key: had[key] for key in ("backbone", *ENCODER_OPTIONS) if key in had}
+    options = {**encoder, **recipe.model_defaults(model_class), **request.options}
+    model = create_model(model_class, backend=backend, pretrained=False, **options).float()
+    runs.load_start(parent, model)
+    return model
 
 
 def from_config(

@@ -14,12 +14,12 @@ from torch import Tensor
 from toan import runs
 from toan.evaluation.accuracy import Accuracy, episode_accuracies
 from toan.models import module_of
-from toan.runtime.console import progress_bar
+from toan.runtime.console import progress_bar, remark
 from toan.runtime.packing import packed_state
 from toan.training.plan import Plan
 from toan.training.settings import INTERVALS
 from toan.training.step import TrainStep
-from toan.training.writer import Progress, RunWriter, Stopped
+from toan.training.writer import Diverged, Progress, RunWriter
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,11 @@ class Loop:
                 shown["loss"] = f"{metrics['loss']:.4f}"
                 shown["accuracy"] = f"{metrics['accuracy']:.1f}%"
                 if validate and self.writer:
-                    metrics |= self._validate(done)
-                    shown["val"] = f"{metrics['val_accuracy']:.1f}%"
+                    val = self._validate(done)
+                    if math.isnan(val.mean):
+                        raise self._diverged(done)
+                    metrics |= {"val_accuracy": val.mean, "val_ci95": val.ci95}
+                    shown["val"] = f"{val.mean:.1f}%"
                 bar.set_postfix(shown, refresh=False)
                 progress.episode, progress.seconds = done, time.monotonic() - began
                 self._write(metrics | {"lr": self.step.rate, "seconds": progress.seconds}, save)
@@ -75,6 +78,12 @@ class Loop:
                     break
         if processes.any(stop.is_set()):
             raise KeyboardInterrupt(f"interrupted. {self._kept()}")
+
+    def validate_given_weights(self) -> None:
+        """Before any update, so that the run keeps no weights that validate worse than these."""
+        if self.writer and self.plan.val is not None:
+            val = self._validate(done=0)
+            remark(f"Before training, the validation accuracy is {val.mean:.2f}%.")
 
     def write_weights(self) -> None:
         if self.writer:
@@ -91,19 +100,20 @@ class Loop:
             raise self._diverged(done)
         return {"loss": loss, "accuracy": 100 * accuracy}
 
-    def _validate(self, done: int) -> dict[str, float]:
+    def _validate(self, done: int) -> Accuracy:
+        """The accuracy of the weights as they are. If it is the best so far, they are kept."""
         plan, progress = self.plan, self.progress
         assert plan.val is not None
         episodes = plan.settings.val_episodes
         val = Accuracy.of(
             episode_accuracies(plan.model, plan.val, episodes, use_graphs=self.use_graphs)
         )
-        if math.isnan(val.mean):
-            raise self._diverged(done)
-        if progress.best_accuracy is None or val.mean > progress.best_accuracy:
+        best = -1 if progress.best_accuracy is None else progress.best_accuracy
+        # Trained weights win a tie with the given ones. NaN wins nothing.
+        if val.mean > best or (val.mean == best and progress.best_episode == 0):
             progress.best_episode, progress.best_accuracy = done, val.mean
             self.best = {k: t.clone() for k, t in packed_state(module_of(plan.model)).items()}
-        return {"val_accuracy": val.mean, "val_ci95": val.ci95}
+        return val
 
     def _write(self, metrics: dict[str, float], save: bool) -> None:
         if not self.writer:
@@ -115,16 +125,16 @@ class Loop:
         if self.reporting.on_log:  # last, so that its failure loses nothing
             self.reporting.on_log({"episode": self.progress.episode, **metrics})
 
-    def _diverged(self, done: int) -> Stopped:
-        return Stopped(
+    def _diverged(self, done: int) -> Diverged:
+        return Diverged(
             f"the loss or the model turned NaN or infinite in episodes {self.progress.episode + 1} "
-            f"to {done}; a new run with a lower --lr may help. {self._kept(resumable=False)}"
+            f"to {done}; a new run with a lower --lr may help. {self._kept()}"
         )
 
-    def _kept(self, resumable: bool = True) -> str:
+    def _kept(self) -> str:
         if not self.writer:
             return "The first process reports what is saved"
-        return self.writer.kept(resumable)
+        return self.writer.kept()
 
 
 @contextmanager

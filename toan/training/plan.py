@@ -13,7 +13,7 @@ from toan import data, runs
 from toan.data import Catalog, EpisodeSampler, ImageSet, Split
 from toan.errors import InputError
 from toan.evaluation.protocol import SPLIT_SEED
-from toan.models import FewShotModel, module_of
+from toan.models import MODELS, FewShotModel, module_of
 from toan.models.encoders import CUSTOM
 from toan.runs import formats
 from toan.runtime.console import remark
@@ -139,7 +139,7 @@ def _resumed_model(
             keys = resuming.without_own_arguments(keys, recorded["model"])
         resuming.check_same_options(request, keys, recorded, settings)
         if request.init and not has_checkpoint:
-            runs.load_weights(request.init, module_of(model))
+            runs.load_start(request.init, module_of(model))
     else:
         keys = resuming.model_keys(request, recorded["model"])
         resuming.check_same_options(request, keys, recorded, settings)
@@ -164,6 +164,12 @@ def _check_applicable(given: Config, functions: Functions) -> None:
         raise InputError("your optimizer sets its own rate, so leave out lr")
     if functions.scheduler and "halve_every" in given:
         raise InputError("your scheduler sets the rates, so leave out halve_every")
+
+
+def has_given_weights(request: Request, model: FewShotModel) -> bool:
+    """False only where the first weights are known to be random: a new built-in model's."""
+    is_built_in = request.model is None or request.model in MODELS.values()
+    return not is_built_in or request.init is not None or _has_pretrained_backbone(model)
 
 
 def _has_pretrained_backbone(model: FewShotModel) -> bool:

@@ -19,7 +19,7 @@ from toan.runtime import graphs
 from toan.runtime.compute import Compute
 from toan.runtime.console import remark
 from toan.training.loop import Loop, Reporting
-from toan.training.plan import Plan, plan_new_run, plan_resumed_run
+from toan.training.plan import Plan, has_given_weights, plan_new_run, plan_resumed_run
 from toan.training.processes import Processes, join
 from toan.training.recipes import RECIPES
 from toan.training.request import Request
@@ -56,8 +56,6 @@ def train_run(
         if state:
             step.load(state, progress.episode, run / CHECKPOINT)
             runs.remember(module, run, plan.config)
-        else:
-            RECIPES[plan.settings.recipe].initialise(plan.model)
         stack.callback(module.eval)
         _note_computer(progress, compute, device, processes, plan.settings.episodes)
 
@@ -67,6 +65,10 @@ def train_run(
             if state:  # the run may have been killed between its checkpoint and its weights
                 loop.write_weights()
             remark(_describe(plan, progress, compute, device))
+        if not state:
+            if has_given_weights(request, plan.model):
+                loop.validate_given_weights()
+            RECIPES[plan.settings.recipe].initialise(plan.model)
         if graphed and progress.episode < plan.settings.episodes:
             if writer:
                 remark("Preparing the kernels, and recording CUDA graphs.")
@@ -81,6 +83,11 @@ def train_run(
             raise
         if keeps_module:
             runs.load_weights(run, module)
+    if writer and progress.best_episode == 0:
+        remark(
+            f"Training only lowered the validation accuracy, so {run} keeps the weights that it "
+            "started from. If they are pretrained, lower --lr, or give a short recipe --pretrain 0."
+        )
     return progress if writer else None
 
 

@@ -33,6 +33,10 @@ class Stopped(RuntimeError):
     """Training failed on the way. The message says why, and what is saved."""
 
 
+class Diverged(Stopped):
+    """Resuming would only compute the same again."""
+
+
 @dataclass
 class Progress:
     """The notes of a checkpoint."""
@@ -142,7 +146,7 @@ class RunWriter:
         self, model: FewShotModel, progress: Progress, weights: Mapping[str, Tensor]
     ) -> None:
         """`weights` are the best so far, or the last if there has been no validation."""
-        episode = progress.best_episode or progress.episode
+        episode = progress.episode if progress.best_episode is None else progress.best_episode
         if episode == self._weights_episode:  # left as it is, since runs know it by its digest
             return
         notes = {"episode": episode, "val_accuracy": progress.best_accuracy}
@@ -151,12 +155,11 @@ class RunWriter:
             runs.write_weights(self.run, model, weights, notes, episode=shape)
         self._weights_episode = episode
 
-    def kept(self, resumable: bool = True) -> str:
+    def kept(self) -> str:
         """A sentence on what a stop leaves."""
         if not self.saved_episode:
             return "There was no checkpoint yet"
-        advice = "; add --resume to go on" if resumable else ""
-        return f"{self.run} keeps its checkpoint of episode {self.saved_episode}{advice}"
+        return f"{self.run} keeps its checkpoint of episode {self.saved_episode}"
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
