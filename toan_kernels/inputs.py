@@ -92,6 +92,7 @@ class AlignedRelation(NamedTuple):
     attention: Attention
     bilinear: Bilinear
     pool: bool = False  # a 2×2 max-pool of the conv's output
+    slope: float = 1.0  # of a LeakyReLU after the conv and its pool
 
 
 class Conv(NamedTuple):

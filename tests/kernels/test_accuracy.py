@@ -262,3 +262,16 @@ def test_each_winograd_tile_in_whole_maps_and_bands(simd, monkeypatch, tile, siz
     assert winograd.winograd_tile(80, 6, *(side + 2 * padding - 2 for side in size)) == tile
     shapes = dict(size=size, key_size=(3, 3), bilinear_dim=80, conv=16, padding=padding)
     check(simd, Case("tomm_gpbp", queries=2, ways=3, shots=1, **shapes))
+
+
+@pytest.mark.parametrize("pool, slope", [(True, 0.0), (True, -0.5), (False, 0.2)])
+def test_the_activation_comes_after_the_conv_and_its_pool(each, pool, slope):
+    case = Case("tomm_gpbp", size=(6, 7), shots=1, conv=16, pool=pool)
+
+    def activated(backend, **tensors):
+        if backend == "reference":
+            return F.leaky_relu(case(backend, **tensors), slope)
+        return case(backend, **tensors, conv_slope=slope)
+
+    check(each, activated, case.tensors(), wanted=())
+    check(each, activated, case.tensors(), wanted=["conv_bias"])

@@ -80,6 +80,12 @@ BAD_FEATURES = {
         ValueError,
         "conv_pool needs a conv_weight",
     ),
+    "slope-without-conv": (
+        dict(conv_slope=0.0, conv_weight=None, conv_bias=None),
+        ValueError,
+        "conv_slope needs a conv_weight",
+    ),
+    "slope": (dict(conv_slope=None), TypeError, "conv_slope must be a float, got NoneType"),
     "too-small-to-pool": (
         dict(conv_pool=True, query=ones(2, 16, 3, 5), query_features=ones(2, 16, 3, 5)),
         ValueError,

@@ -166,13 +166,14 @@ def tomm_gpbp(x: AlignedRelation) -> Tensor:
     """Eq. 4."""
     prototypes = tomm(x.attention).unflatten(3, x.bilinear.features.shape[2:4])
     out = gpbp(Relation(prototypes, x.bilinear))
-    return max_pool(out) if x.pool else out
+    return pool_and_activate(out, x.pool, x.slope)
 
 
-def max_pool(maps: Tensor) -> Tensor:
-    """2×2, on maps […, h, w, c]. An odd last row or column is dropped."""
-    pooled = F.max_pool2d(maps.flatten(0, -4).movedim(-1, 1), 2)
-    return pooled.movedim(1, -1).unflatten(0, maps.shape[:-3])
+def pool_and_activate(maps: Tensor, pool: bool, slope: float) -> Tensor:
+    """`activate` on maps […, h, w, c]. The pool drops an odd last row or column."""
+    if not pool and slope == 1:
+        return maps
+    return activate(Activation(maps.flatten(0, -4), slope, pool)).unflatten(0, maps.shape[:-3])
 
 
 def conv(x: Conv) -> Tensor:

@@ -49,7 +49,9 @@ def _bilinear(x: Bilinear) -> dict[str, Any]:
     }
 
 
-def relate(kernel: str, source: Any, ways: int, x: Bilinear, pool: bool = False) -> Tensor:
+def relate(
+    kernel: str, source: Any, ways: int, x: Bilinear, pool: bool = False, slope: float = 1.0
+) -> Tensor:
     """Runs a forward kernel, which takes the prototypes from `source`."""
     batch, queries, height, width, _ = x.features.shape
     if x.conv_weight is None or x.conv_bias is None:
@@ -58,7 +60,7 @@ def relate(kernel: str, source: Any, ways: int, x: Bilinear, pool: bool = False)
     else:
         channels, size = len(x.conv_weight), winograd.output_size(height, width, x.padding, pool)
         out = empty_padded(batch, queries, ways, *size, channels)
-        conv = winograd.describe_forward(x.conv_weight, x.conv_bias, out, x.padding, pool=pool)
+        conv = winograd.describe_forward(x.conv_weight, x.conv_bias, out, x.padding, slope, pool)
     run(kernel, source, _bilinear(x), conv, out.flatten(0, 1))
     return trimmed(out, channels, x.features.dtype)
 

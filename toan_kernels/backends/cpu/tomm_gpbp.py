@@ -1,7 +1,6 @@
 """TOMM and GPBP on the CPU."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from toan_kernels.backends.cpu import gpbp
@@ -9,6 +8,7 @@ from toan_kernels.backends.cpu.layout import CpuPlan
 from toan_kernels.backends.cpu.runtime import empty
 from toan_kernels.backends.cpu.tomm import TommPlan
 from toan_kernels.backends.plan import Saved
+from toan_kernels.backends.reference import pool_and_activate
 from toan_kernels.inputs import AlignedRelation, Relation
 
 CHUNK = 1 << 22  # elements of prototypes that exist at a time, where the two run in turn
@@ -25,11 +25,11 @@ class OnePassPlan(CpuPlan[AlignedRelation]):
         if self.tomm.dtype != torch.float32:
             return _in_turn(x), ()
         source, ways = self.tomm.describe(x.attention), x.attention.ways
-        return gpbp.relate("tomm_gpbp_forward", source, ways, x.bilinear, x.pool), ()
+        return gpbp.relate("tomm_gpbp_forward", source, ways, x.bilinear, x.pool, x.slope), ()
 
 
 def _in_turn(relation: AlignedRelation) -> Tensor:
-    a, x, pool = relation
+    a, x, pool, slope = relation
     size = max(torch.get_num_threads(), CHUNK // (x.features[:, 0].numel() * a.ways))
     for first in range(0, a.query.shape[1], size):
         chunk = slice(first, first + size)
@@ -37,9 +37,7 @@ def _in_turn(relation: AlignedRelation) -> Tensor:
         prototypes, _ = TommPlan(few, differentiated=False).forward(few)
         part = x._replace(features=x.features[:, chunk])
         maps = gpbp.gpbp_forward(Relation(prototypes.unflatten(3, x.features.shape[2:4]), part))
-        if pool:
-            pooled = F.max_pool2d(maps.flatten(0, 2).movedim(-1, 1), 2)
-            maps = pooled.movedim(1, -1).unflatten(0, maps.shape[:3])
+        maps = pool_and_activate(maps, pool, slope)
         if first == 0:
             out = empty(*a.query.shape[:2], *maps.shape[2:], dtype=maps.dtype)
         out[:, chunk] = maps

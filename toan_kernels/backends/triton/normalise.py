@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from toan_kernels.backends.plan import Gradients, Saved
-from toan_kernels.inputs import Activation, Normalisation
+from toan_kernels.inputs import Activation, AlignedRelation, Normalisation
 
 from .cells import CONFIG, beats, cell_tile, channel_values, leaky_relu, tiling_of
 from .launch import TritonPlan, block, cdiv
@@ -189,6 +189,28 @@ class Activate:
         out = maps.new_empty(self.shape)
         self.launch(maps, affine, out, *self.sizes, *self.constants)
         return out
+
+
+class PoolAndActivate:
+    """The pass over the conv's output in `tomm_gpbp`, for a kernel that ends with the conv."""
+
+    def __init__(self, x: AlignedRelation) -> None:
+        self.activate = None
+        if x.pool or x.slope != 1:
+            features, weight, padding = (
+                x.bilinear.features,
+                x.bilinear.conv_weight,
+                x.bilinear.padding,
+            )
+            assert weight is not None
+            pairs = features.shape[:2].numel() * x.attention.ways
+            h, w = (side + 2 * padding - 2 for side in features.shape[2:4])
+            self.activate = Activate((pairs, h, w, len(weight)), x.slope, x.pool, features)
+
+    def __call__(self, maps: Tensor) -> Tensor:
+        if self.activate is None:
+            return maps
+        return self.activate(maps, Affine()).unflatten(0, maps.shape[:3])
 
 
 class ActivatePlan(TritonPlan[Activation]):

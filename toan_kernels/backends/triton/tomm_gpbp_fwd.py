@@ -14,12 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from toan_kernels.backends.plan import Saved
-from toan_kernels.backends.reference import max_pool
 from toan_kernels.inputs import AlignedRelation
 
 from .gpbp_fwd import GpbpForward, pack_conv, projections_of, relate, tile_step
 from .gpbp_tiles import GpbpSizes, sizes_of
 from .launch import TritonPlan, cdiv, configs_for, conv_precision, tiling_with
+from .normalise import PoolAndActivate
 from .tables import Config
 from .tiles import steps, store
 from .tomm import TommPlan
@@ -91,6 +91,7 @@ class OnePassPlan(TritonPlan[AlignedRelation]):
         self.call = call = Call(x.attention)
         features = x.bilinear.features
         config = one_pass_config(call, features.dtype)
+        self.finish = PoolAndActivate(x)
         self.in_turn = None
         if config is None:
             self.in_turn = TommPlan(x.attention, False), GpbpForward(x.bilinear, call.C)
@@ -113,4 +114,4 @@ class OnePassPlan(TritonPlan[AlignedRelation]):
             out, rings = features.new_empty(self.shape), features.new_empty(self.rings)
             inputs = features, projections_of(bilinear), pack_conv(bilinear)
             self.launch(self.call.operands(attention), *inputs, out, rings, *self.sizes)
-        return max_pool(out).contiguous() if x.pool else out, ()
+        return self.finish(out), ()
