@@ -4,6 +4,7 @@ pytest-benchmark times one function at a time, so it gets the fused contender al
 commits. The ratios come from the interleaved race, and are in each benchmark's `extra_info`.
 """
 
+import math
 import re
 
 import pytest
@@ -12,7 +13,8 @@ from benchmarks.conftest import setup_of
 from benchmarks.speed import tables, winners
 from benchmarks.speed.episodes import SCALING
 from benchmarks.speed.examples import EXAMPLES, execute
-from benchmarks.speed.rows import SHORT, works
+from benchmarks.speed.paper import TABLES
+from benchmarks.speed.rows import groups, works
 from benchmarks.speed.timing import graphed, wait_for
 
 QUICK_SECONDS = 0.1  # a call that is longer than this gets one round from pytest-benchmark
@@ -20,9 +22,11 @@ QUICK_SECONDS = 0.1  # a call that is longer than this gets one round from pytes
 
 def pytest_generate_tests(metafunc):
     if "work" in metafunc.fixturenames:
+        setup = setup_of(metafunc.config)
+        short = groups(setup)["short"]
         rows = [
-            pytest.param(work, marks=[] if work in SHORT else [pytest.mark.full])
-            for work in works(setup_of(metafunc.config))
+            pytest.param(work, marks=[] if work in short else [pytest.mark.full])
+            for work in works(setup)
         ]
         metafunc.parametrize(
             "work", rows, ids=lambda w: re.sub(r"\W+", "-", str(w).replace("×", "x"))
@@ -47,6 +51,16 @@ def test_race(benchmark, request, suite, work):
     benchmark.group = type(work).__name__
     benchmark.extra_info.update(row)
     time_alone(benchmark, setup, graphed(setup, work.fused(setup)), row["fused"])
+
+
+def test_tables_in_turn(benchmark, suite):
+    """The fused models of each of the paper's tables once more, so that its rows compare."""
+    runs = [run for title in TABLES for run in suite.take_turns(title).values()]
+    if not runs:
+        pytest.skip("no table has several rows that await this")
+    benchmark.group = "Tables"
+    benchmark.extra_info.update(suite.results["in_turn"])
+    time_alone(benchmark, suite.setup, lambda: [run() for run in runs], math.inf)
 
 
 @pytest.mark.full

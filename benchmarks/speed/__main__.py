@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks.speed import chart, page, rows, tables, winners
 from benchmarks.speed.baselines.variant import Variant
 from benchmarks.speed.cells import Data
+from benchmarks.speed.paper import TABLES
 from benchmarks.speed.suite import Suite, merged, save
 from benchmarks.speed.timing import Setup, use_huge_pages
 from benchmarks.speed.work import Work
@@ -68,6 +69,8 @@ def race(args: argparse.Namespace) -> None:
             failed.append(str(work))
         else:
             print(tables.line(work, row), flush=True)
+    for title in TABLES:
+        suite.take_turns(title)
     print(f"\n{tables.markdown(suite.results)}")
     if failed:
         sys.exit("These rows failed:\n" + "\n".join(failed))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from benchmarks.speed.cells import Data, lead, number
-from benchmarks.speed.paper import TABLE_IX
+from benchmarks.speed.paper import TITLE_IX, comparable_races
 from benchmarks.speed.tables import device_name
 
 TITLE = "Table IX: milliseconds a query, 5-way 1-shot"
@@ -24,11 +24,10 @@ class Bar(NamedTuple):
 def bars(results: Data) -> list[Bar]:
     """Plain PyTorch gets no bar: on its scale the other two couldn't be told apart."""
     found = []
-    for row in TABLE_IX:
-        if race := results["races"].get(str(row.work)):
-            best, fused = (1e3 * race[who] / race["queries"] for who in ("best", "fused"))
-            speed_ups = f"{lead(race):.1f}× best, {lead(race, 'plain'):.0f}× plain"
-            found.append(Bar(row.name, best, fused, speed_ups))
+    for name, race in comparable_races(TITLE_IX, results).items():
+        best, fused = (1e3 * race[who] / race["queries"] for who in ("best", "fused"))
+        speed_ups = f"{lead(race):.1f}× best, {lead(race, 'plain'):.0f}× plain"
+        found.append(Bar(name, best, fused, speed_ups))
     return found
 
 

@@ -308,5 +308,6 @@ WHOLE_MODEL = [
     TrainingStep("toan", 1024),
 ]
 MIXED_STEP = TrainingStep("toan", 1024, dtype=torch.bfloat16)
+FLOAT32_INFERENCE = Inference("toan", 1024, dtype=torch.float32)  # for a GPU, under its defaults
 SCALING = [WHOLE_MODEL[0], Inference("toan", 1024, queries=750), Inference("toan", 1024, ways=50)]
 PROFILED = [WHOLE_MODEL[0], WHOLE_MODEL[-1]]

@@ -15,7 +15,7 @@ from benchmarks.speed.timing import Run, Setup
 OUTPUT_TOLERANCE = 1e-3
 GRADIENT_TOLERANCE = 0.1
 SHIFT_TOLERANCE = 0.05
-HALF_PRECISION_SLACK = 4  # times plain PyTorch's own error
+ROUNDING_SLACK = 4  # times plain PyTorch's own error, in a half type or with TF32
 # A constant output or a gradient of zeros has an error of 1, so no bound may come near that. In
 # bfloat16, plain PyTorch's own gradients of a whole episode have errors of up to 0.3.
 LARGEST_OUTPUT_BOUND = 0.4
@@ -44,7 +44,7 @@ def gradient_errors(got: Sequence[Tensor], truth: Sequence[Tensor], half: bool) 
 
 
 class Judge:
-    """Holds contenders to the results of plain PyTorch in float32."""
+    """Holds contenders to the results of plain PyTorch in float32, with no TF32."""
 
     def __init__(self, setup: Setup, plain: Callable[[Setup], Run]) -> None:
         self.half = setup.dtype != torch.float32
@@ -53,10 +53,13 @@ class Judge:
         start = time.perf_counter()
         results = run()
         self.plain_seconds = time.perf_counter() - start  # on a GPU, the launches alone
-        self.truth = plain(replace(setup, dtype=torch.float32))() if self.half else results
-        if self.half:
+        self.truth = results
+        if self.half or setup.cuda:  # by default a GPU's float32 convs run in TF32
+            exact = plain(replace(setup, dtype=torch.float32))
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                self.truth = exact()
             own = self.errors(results)
-            self.slack = {what: HALF_PRECISION_SLACK * error for what, error in own.items()}
+            self.slack = {what: ROUNDING_SLACK * error for what, error in own.items()}
 
     def errors(self, results: Sequence[Tensor]) -> dict[str, float]:
         return self.compare(results, self.truth)

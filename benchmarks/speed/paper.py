@@ -6,8 +6,8 @@ We time 1-shot episodes with the paper's 15 queries a class.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.speed.cells import Data, number, table, versus_best
-from benchmarks.speed.episodes import Inference
+from benchmarks.speed.cells import Data, eager_race, lead, level_times, number, table, versus_best
+from benchmarks.speed.episodes import FLOAT32_INFERENCE, Inference
 
 
 class Row(NamedTuple):
@@ -18,6 +18,11 @@ class Row(NamedTuple):
 
 
 TIE = 1.05  # times closer than this are not said to be in any order
+IN_TURN = (
+    "The fused models were timed in turn, and a baseline's time is the fused one times the ratio "
+    "that its row measured."
+)
+APART = "Each row was timed on its own, so a drift in the machine's speed may show between rows."
 TEN_WAYS = dict(ways=10, queries=150)
 
 # Each table starts with ProtoNet, to which the other rows are compared.
@@ -40,7 +45,30 @@ TABLE_X = [
     Row("RelationNet", Inference("relationnet", **TEN_WAYS), 228_686, 1.52),
     Row("TOAN-64", Inference("toan", 64, **TEN_WAYS), 198_417, 1.05),
 ]
-TABLES = {"Table IX: 5-way": TABLE_IX, "Table X: 10-way": TABLE_X}
+TITLE_IX = "Table IX: 5-way"
+TABLES = {TITLE_IX: TABLE_IX, "Table X: 10-way": TABLE_X}
+FLOAT32_NAME = "TOAN-1024, float32"
+
+
+def took_turns(title: str, results: Data) -> bool:
+    """Whether all of a table's raced rows were also timed in turn."""
+    raced = {str(row.work) for row in TABLES[title]} & results["races"].keys()
+    return raced <= results.get("in_turn", {}).get(title, {}).keys()
+
+
+def comparable_races(title: str, results: Data) -> dict[str, Data]:
+    """A table's races by model. If the rows took turns, the fused time is that of those turns, and
+    each baseline's is that time multiplied by the ratio that the row's own race measured."""
+    turns = results.get("in_turn", {}).get(title)
+    levels = level_times(turns) if turns and took_turns(title, results) else {}
+    races = {}
+    for row in TABLES[title]:
+        if race := results["races"].get(str(row.work)):
+            races[row.name] = dict(race)
+            if fused := levels.get(str(row.work)):
+                best, plain = fused * lead(race), fused * lead(race, "plain")
+                races[row.name] |= {"fused": fused, "best": best, "plain": plain}
+    return races
 
 
 def order_differences(paper: dict[str, float], ours: dict[str, float]) -> list[str]:
@@ -55,11 +83,32 @@ def order_differences(paper: dict[str, float], ours: dict[str, float]) -> list[s
     return sentences
 
 
-def published_table(title: str, published: list[Row], results: Data, brief: bool) -> Iterator[str]:
-    races = {row.name: race for row in published if (race := results["races"].get(str(row.work)))}
+def _episodes_on_a_gpu(races: dict[str, Data]) -> str:
+    rows = []
+    for name, race in races.items():
+        cells = {"Model": name, "Plain, eager": number(1e6 * race["plain"])}
+        cells |= {f"{who.title()}, graph": number(1e6 * race[who]) for who in ("best", "fused")}
+        cells["vs best, graph"] = versus_best(race)
+        if eager := eager_race(race):
+            cells |= {"Best, eager": number(1e6 * eager.best)}
+            cells |= {"Fused, eager": number(1e6 * eager.fused), "vs best, eager": eager.versus}
+        rows.append(cells)
+    return table(rows)
+
+
+def published_table(title: str, results: Data, brief: bool) -> Iterator[str]:
+    races = comparable_races(title, results)
+    float32 = results["races"].get(str(FLOAT32_INFERENCE)) if title == TITLE_IX else None
+    if races or float32:
+        yield f"### {title}, 1-shot"
+    if "gpu" in results["machine"] and (races or float32):
+        yield "Microseconds an episode, as a CUDA graph's replay and as an eager call." + (
+            " The float32 row has PyTorch's defaults, so its convs run in TF32." if float32 else ""
+        )
+        yield _episodes_on_a_gpu(races | ({FLOAT32_NAME: float32} if float32 else {}))
     if not races:
         return
-    published = [row for row in published if row.name in races]
+    published = [row for row in TABLES[title] if row.name in races]
     times = {"paper": {row.name: row.milliseconds for row in published}} | {
         who: {name: 1e3 * race[who] / race["queries"] for name, race in races.items()}
         for who in ("plain", "best", "fused")
@@ -75,8 +124,8 @@ def published_table(title: str, published: list[Row], results: Data, brief: bool
             if "ProtoNet" in ms:
                 cells[who.title()] += f" ({ms[row.name] / ms['ProtoNet']:.2f})"
         rows.append(cells | {"vs best": versus_best(races[row.name])})
-    yield f"### {title}, 1-shot"
-    yield "Milliseconds a query, and in brackets the ratio to ProtoNet."
+    how = "" if len(races) == 1 else IN_TURN if took_turns(title, results) else APART
+    yield f"Milliseconds a query, and in brackets the ratio to ProtoNet. {how}".strip()
     yield table(rows)
     orders = {who: sorted(times[who], key=times[who].__getitem__) for who in ("paper", "fused")}
     lines = [

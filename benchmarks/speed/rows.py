@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.speed.episodes import MIXED_STEP, WHOLE_MODEL, Inference
+from benchmarks.speed.episodes import FLOAT32_INFERENCE, MIXED_STEP, WHOLE_MODEL, Inference
 from benchmarks.speed.nearest import NEAREST, Nearest
 from benchmarks.speed.ops import OPS, Op, sweep
 from benchmarks.speed.pairs import PairsStep
@@ -12,8 +12,7 @@ from benchmarks.speed.work import Work
 
 BITOMM: list[Work] = [Inference("bitomm"), PairsStep()]
 
-SHORT: list[Work] = [
-    *(row.work for row in TABLE_IX),
+SHORT_BEYOND_TABLE_IX: list[Work] = [
     Inference("bitomm"),
     Op("tomm"),
     Op("tomm", backward=True),
@@ -28,9 +27,12 @@ def groups(setup: Setup) -> dict[str, list[Work]]:
     models: list[Work] = [*WHOLE_MODEL]
     if setup.native_bfloat16 and setup.dtype == torch.float32:
         models.append(MIXED_STEP)
+    table_ix: list[Work] = [row.work for row in TABLE_IX]
+    if setup.cuda and setup.dtype != torch.float32:
+        table_ix.append(FLOAT32_INFERENCE)
     return {
-        "table-ix": [row.work for row in TABLE_IX],
-        "short": SHORT,
+        "table-ix": table_ix,
+        "short": [*table_ix, *SHORT_BEYOND_TABLE_IX],
         "bitomm": BITOMM,
         "nearest": [*NEAREST],
         "model": models,

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.speed.baselines.best_ops import HAS_ONEDNN
 from benchmarks.speed.baselines.variant import Variant
@@ -14,6 +14,7 @@ from benchmarks.speed.timing import Run, Setup, graphed, seconds
 from benchmarks.speed.work import Stage, Work
 
 WARM_SECONDS = 0.5  # an eager call this long needs no warm-up to be ranked
+EAGER_TRIALS = 3  # the first also fills the allocator's cache, which a graph doesn't use
 CHUNKS = (1, 2, 3, 5, 8, 10, 15, 16, 25, 32, 50, 75)
 
 
@@ -59,6 +60,12 @@ def combined(changes: Any) -> dict[str, Any]:
     return {field: value for change in changes for field, value in change.items()}
 
 
+class Eager(NamedTuple):
+    seconds: float
+    variant: Variant
+    run: Run
+
+
 class Search:
     """`times` holds the variants that were tried, fastest first; one that can't run has inf."""
 
@@ -66,6 +73,8 @@ class Search:
         self.setup, self.work, self.judge = setup, work, judge
         self.times: dict[Variant, float] = {}
         self.runs: dict[Variant, Run] = {}
+        # On a GPU the runs are graphs, and another variant may be the fastest without a graph.
+        self.fastest_eager: Eager | None = None
 
     def explore(self) -> None:
         """Go through the work's stages."""
@@ -93,8 +102,11 @@ class Search:
 
     def attempt(self, variant: Variant) -> None:
         try:
-            self.runs[variant] = graphed(self.setup, self.work.baseline(self.setup, variant))
+            run = self.work.baseline(self.setup, variant)
+            self.runs[variant] = graphed(self.setup, run)
             self.times[variant] = self._time(variant)
+            if self.setup.cuda:
+                self._time_eagerly(variant, run)
         except RuntimeError as error:
             # Not every back end of SDPA takes every GPU, type and shape, nor does all fit in one.
             if not self.setup.cuda:
@@ -113,6 +125,11 @@ class Search:
         else:
             variants = list(dict.fromkeys(replace(leader, **changes) for changes in stage))
         return [variant for variant in variants if self.allows(variant)]
+
+    def _time_eagerly(self, variant: Variant, run: Run) -> None:
+        took = min(seconds(self.setup, run) for _ in range(EAGER_TRIALS))
+        if self.fastest_eager is None or took < self.fastest_eager.seconds:
+            self.fastest_eager = Eager(took, variant, run)
 
     def _time(self, variant: Variant) -> float:
         setup, run = self.setup, self.runs[variant]

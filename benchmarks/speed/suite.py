@@ -13,6 +13,7 @@ import os
 import platform
 import statistics
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from benchmarks.speed.baselines.variant import TORCH_BACKEND, Variant
 from benchmarks.speed.episodes import MIXED_STEP, PROFILED, SCALING, WHOLE_MODEL
 from benchmarks.speed.judge import OUTPUT_TOLERANCE, output_error
 from benchmarks.speed.ops import OPS
+from benchmarks.speed.paper import TABLES, took_turns
 from benchmarks.speed.race import Result, race
 from benchmarks.speed.rows import BITOMM, is_weighed, works
 from benchmarks.speed.timing import Effort, Run, Setup, graphed, interleave, type_name
@@ -36,6 +38,8 @@ Row = dict[str, Any]
 
 SHORT_EFFORT = Effort(rounds=3)
 HEADLINE_EFFORT = Effort(rounds=7, seconds=3.0, rounds_if_beaten=3)
+TABLE_EFFORT = Effort(rounds=9)
+PARTS = ("races", "in_turn", "scaling", "drop_in")
 OPTIONS = ("tiny", "exhaustive", "compile", "quick")
 BEST_FLOAT32 = "best in float32"
 
@@ -85,10 +89,18 @@ def merged(results: list[Row]) -> Row:
         _require_same("machine", first, each)
         if each["options"]["tiny"] != first["options"]["tiny"]:
             raise ValueError("a rehearsal at tiny sizes can't be merged with real results")
-    parts = ("races", "scaling", "drop_in")
-    return last | {
-        part: {name: row for each in results for name, row in each[part].items()} for part in parts
-    }
+    joined: Row = {part: {} for part in PARTS}
+    for each in results:
+        _forget_turns(joined, each["races"])
+        for part in PARTS:
+            joined[part] |= each.get(part, {})
+    return last | joined
+
+
+def _forget_turns(results: Row, raced_again: Collection[str]) -> None:
+    """A table's times in turn hold only for the races that they followed."""
+    tables = results["in_turn"].items()
+    results["in_turn"] = {title: rows for title, rows in tables if not rows.keys() & raced_again}
 
 
 class Suite:
@@ -99,9 +111,7 @@ class Suite:
         self.results: dict[str, Any] = {
             "machine": machine(setup),
             "options": {name: getattr(setup, name) for name in OPTIONS},
-            "races": {},
-            "scaling": {},
-            "drop_in": {},
+            **{part: {} for part in PARTS},
         }
 
     def resume(self) -> None:
@@ -111,7 +121,7 @@ class Suite:
         earlier = json.loads(self.record.read_bytes())
         for part in ("machine", "options"):
             _require_same(part, earlier, self.results)
-        self.results = earlier
+        self.results |= earlier
 
     def save(self) -> None:
         if self.record:
@@ -148,8 +158,25 @@ class Suite:
             row |= _memory(setup, work, result)
         row["wall_seconds"] = round(time.perf_counter() - start, 1)
         self.results["races"][str(work)] = row
+        _forget_turns(self.results, [str(work)])
         self.save()
         return row
+
+    def take_turns(self, title: str) -> dict[str, Run]:
+        """Time the fused models of a table's raced rows in turn, and return what was timed.
+
+        Their own races lie minutes apart, over which a machine's speed drifts by more than
+        neighbouring rows differ.
+        """
+        raced = [row.work for row in TABLES[title] if str(row.work) in self.results["races"]]
+        if len(raced) < 2 or took_turns(title, self.results):
+            return {}
+        runs = {str(work): graphed(self.setup, work.fused(self.setup)) for work in raced}
+        for run in runs.values():
+            run()
+        self.results["in_turn"][title] = interleave(self.setup, runs, TABLE_EFFORT)
+        self.save()
+        return runs
 
     def compile_ahead(self, work: Work, variants: list[Variant]) -> None:
         """Fill torch.compile's cache on disk for a later race. Nothing is timed, so many processes
@@ -209,11 +236,13 @@ class Suite:
 
 def _row(result: Result) -> Row:
     variant, medians = str(result.variant or "plain"), result.medians
+    eager = {"eager_variant": str(result.eager_variant)} if result.eager_variant else {}
     return {
         "plain": medians["plain"],
         "best": medians[variant],
         "fused": medians["fused"],
         "variant": variant,
+        **eager,
         "at_edge": bool(result.variant and result.variant.at_edge),
         "sdpa": medians[str(result.sdpa)] if result.sdpa else None,
         "ran_on": result.ran_on,

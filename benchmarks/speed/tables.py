@@ -9,6 +9,7 @@ from benchmarks.speed.cells import (
     AT_EDGE,
     ON_TORCH,
     Data,
+    eager_race,
     lead,
     number,
     ratio,
@@ -17,10 +18,10 @@ from benchmarks.speed.cells import (
     versus,
     versus_best,
 )
-from benchmarks.speed.episodes import MIXED_STEP, PROFILED, WHOLE_MODEL
+from benchmarks.speed.episodes import FLOAT32_INFERENCE, MIXED_STEP, PROFILED, WHOLE_MODEL
 from benchmarks.speed.nearest import NEAREST
 from benchmarks.speed.ops import ATTENTION_OPS, OPS
-from benchmarks.speed.paper import TABLES, published_table
+from benchmarks.speed.paper import FLOAT32_NAME, TABLES, published_table
 from benchmarks.speed.rows import BITOMM
 from benchmarks.speed.suite import BEST_FLOAT32
 from benchmarks.speed.work import Work
@@ -29,11 +30,15 @@ MEMORY = {"plain": "Plain", "best": "Fastest", "leanest": "Leanest", "fused": "F
 
 
 def _times(race: Data) -> dict[str, str]:
-    return {
+    cells = {
         **{f"{who.title()}, ms": number(1e3 * race[who]) for who in ("plain", "best", "fused")},
         "vs plain": versus(race, "plain"),
         "vs best": versus_best(race),
     }
+    if eager := eager_race(race):
+        cells |= {"Best, eager, ms": number(1e3 * eager.best)}
+        cells |= {"Fused, eager, ms": number(1e3 * eager.fused), "vs best, eager": eager.versus}
+    return cells
 
 
 def _memory(peaks: Data) -> dict[str, str]:
@@ -56,9 +61,13 @@ def line(work: Work, race: Data) -> str:
         row.work: f"{title.partition(':')[0]}, {row.name}"
         for title, rows in TABLES.items()
         for row in rows
-    }
+    } | {FLOAT32_INFERENCE: f"Table IX, {FLOAT32_NAME}"}
     times = ", ".join(f"{who} {number(1e3 * race[who]):>5}" for who in ("fused", "best", "plain"))
-    return f"{titles.get(work, str(work)):<44} {times} ms: {versus_best(race)}"
+    text = f"{titles.get(work, str(work)):<44} {times} ms: {versus_best(race)}"
+    if eager := eager_race(race):
+        times = f"fused {number(1e3 * eager.fused):>5}, best {number(1e3 * eager.best):>5}"
+        text += f"\n{'  as eager calls':<44} {times} ms: {eager.versus}"
+    return text
 
 
 def device_name(machine: Data) -> str:
@@ -87,6 +96,8 @@ def _caveats(results: Data) -> Iterator[str]:
     def which(names: list[str]) -> str:
         return "every row" if len(names) == len(races) else f"{len(names)} of {len(races)} rows"
 
+    if "gpu" in results["machine"]:
+        yield "Best and fused are replayed as CUDA graphs, except where a figure says eager."
     if results["options"]["tiny"]:
         yield "**A rehearsal at tiny sizes. These figures mean nothing.**"
     if eager := [name for name, race in races.items() if not race["may_compile"]]:
@@ -137,9 +148,10 @@ def _sweep(results: Data, brief: bool) -> Iterator[str]:
         weighed = []
         for race in races:
             cell = race["cell"]
-            rows[cell["shape"]][_label(cell)] = (
-                f"{versus_best(race)}, {number(1e3 * race['fused'])} ms"
-            )
+            text = f"{versus_best(race)}, {number(1e3 * race['fused'])} ms"
+            if eager := eager_race(race):
+                text += f"; eager {eager.lead:.2f}×, {number(1e3 * eager.fused)} ms"
+            rows[cell["shape"]][_label(cell)] = text
             if peaks := race.get("memory_mib"):
                 weighed.append(
                     {"Map, shots": cell["shape"], "Type": cell["dtype"], **_memory(peaks)}
@@ -267,6 +279,8 @@ def _drop_in(results: Data) -> Iterator[str]:
 def _losses(results: Data) -> Iterator[str]:
     races = results["races"]
     lost = [f"- {name}: {versus_best(r)}" for name, r in races.items() if lead(r) < 1]
+    eagerly = {name: eager_race(race) for name, race in races.items()}
+    lost += [f"- {name}, eager: {e.versus}" for name, e in eagerly.items() if e and e.lead < 1]
     if races:
         yield "### Where best PyTorch is faster"
         yield "\n".join(lost) or "In none of these rows."
@@ -286,8 +300,8 @@ def markdown(results: Data, brief: bool = False) -> str:
     """Every table for which `results`, those of a Suite, have a row. `brief` leaves out the
     kernels' profile, the sweep's memory cell by cell, and the models that change places."""
     blocks = [hardware(results), *_caveats(results), *_marks(results)]
-    for title, rows in TABLES.items():
-        blocks += published_table(title, rows, results, brief)
+    for title in TABLES:
+        blocks += published_table(title, results, brief)
     blocks += [*_whole_model(results), *_ops(results), *_nearest(results)]
     blocks += [*_sweep(results, brief), *_losses(results)]
     if not brief:

@@ -13,13 +13,14 @@ from benchmarks.speed import __main__ as commands
 from benchmarks.speed import page, winners
 from benchmarks.speed.baselines.variant import TORCH_BACKEND, Variant
 from benchmarks.speed.nearest import NEAREST
-from benchmarks.speed.rows import SHORT, works
+from benchmarks.speed.rows import select, works
 from benchmarks.speed.suite import machine
 from benchmarks.speed.timing import Setup
 
 ROOT = Path(__file__).resolve().parents[2]
 RECORDED = ROOT / "benchmarks" / "results" / "epyc-zen5.json"
 TINY = "--tiny", "--no-compile"
+SHORT = select(Setup(), ["short"])
 
 
 def run(*arguments):
@@ -68,11 +69,11 @@ def test_bad_input_names_its_cause(capsys, arguments, cause):
 def test_the_mission_command_prints_rows_first_and_the_chart_last(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # a worker runs no benchmark
     command = [sys.executable, "-m", "pytest", ROOT / "benchmarks", "--benchmark-only", *TINY]
-    command += ["-k", "protonet or memory", "-p", "no:cacheprovider"]
+    command += ["-k", "protonet or matchingnet or memory or in_turn", "-p", "no:cacheprovider"]
     printed = subprocess.run(
         command, cwd=tmp_path, capture_output=True, text=True, check=True
     ).stdout
-    marks = "\nTable IX, ProtoNet", "\nnearest, memory bank", "\n### Table IX", "█"
+    marks = "\nTable IX, ProtoNet", "\nnearest, memory bank", "\n### Table IX", "in turn", "█"
     places = [printed.index(mark) for mark in marks]
     assert places == sorted(places)
     picture = Path(printed.splitlines()[-2].removeprefix("As a picture: "))

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.speed import cells, memory, paper, search, tables, timing, watch
+from benchmarks.speed import cells, chart, memory, paper, search, tables, timing, watch
 from benchmarks.speed.episodes import Inference
 from benchmarks.speed.ops import OPS, Op, sweep
 from benchmarks.speed.race import race
 from benchmarks.speed.search import Ladder, Search, choices, chunks_of
-from benchmarks.speed.suite import Suite
+from benchmarks.speed.suite import Suite, merged
 from benchmarks.speed.timing import Effort, Setup, interleave
 from toan_kernels.backends import cpu
 from toan_kernels.backends.plan import forget_plans
@@ -105,6 +105,33 @@ def test_results_are_saved_as_they_come_and_print(tmp_path):
     assert again.results == suite.results
     with pytest.raises(ValueError, match="made with compile False"):
         Suite(replace(SETUP, compile=True), suite.record).resume()
+
+
+def test_a_tables_rows_compare_though_the_machine_drifted(monkeypatch):
+    """TOAN-64's own race meets a machine at half speed, and so do some of the later turns."""
+    narrow, wide, suite = Inference("toan", 64), Inference("toan", 128), Suite(Setup())
+    for work, fused in [(narrow, 0.30), (wide, 0.18)]:
+        times = dict(fused=fused, best=2 * fused, plain=10 * fused)
+        suite.results["races"][str(work)] = {
+            **dict(samples={name: [time] * 3 for name, time in times.items()}, **times),
+            **dict(variant="best", ran_on={}, at_edge=False, queries=75, parameters=1),
+            **dict(searched=True, may_compile=True),
+        }
+    assert "fused: TOAN-128, TOAN-64." in (text := tables.markdown(suite.results))
+    assert paper.APART in text
+
+    slowdowns = iter([2] * 7 + [1] * 11)
+    monkeypatch.setattr(Inference, "fused", lambda work, setup: lambda: work)
+    true_times = {narrow: 0.15, wide: 0.18}
+    monkeypatch.setattr(timing, "seconds", lambda setup, run: true_times[run()] * next(slowdowns))
+    assert suite.take_turns(paper.TITLE_IX) and not suite.take_turns(paper.TITLE_IX)
+    assert "fused: TOAN-64, TOAN-128." in (text := tables.markdown(suite.results))
+    assert "| TOAN-64 | 1 (paper: 198,417) | 0.66 | 20.0 | 4.00 | 2.00 | 2.00×" in text
+    assert [bar.fused for bar in chart.bars(suite.results)] == pytest.approx([2.0, 2.4])
+
+    again = suite.results | {"races": {str(wide): suite.results["races"][str(wide)]}, "in_turn": {}}
+    assert paper.IN_TURN in tables.markdown(merged([again, suite.results]))
+    assert paper.APART in tables.markdown(merged([suite.results, again]))
 
 
 def test_the_sweep_names_its_mean_its_worst_cell_and_its_losses():
