@@ -158,6 +158,18 @@ def test_bad_episodes(changes, message):
         small()(**good | changes)
 
 
+@pytest.mark.parametrize("name", ["toan", "bitomm", "dn4", "pabn"])
+def test_a_call_reads_its_labels_once(name, monkeypatch):
+    model, labels, reads = small(name), torch.tensor([1, 0, 1]), []
+    tolist = torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: reads.append(x) or tolist(x))
+    for _ in range(2):  # a back end's first call checks itself
+        reads.clear()
+        model.loss(images(3), labels, images(2), torch.tensor([0, 1]))
+    assert len(reads) == 1
+    assert not vars(labels)  # the caller may change them, and then call an op
+
+
 def test_bad_query_labels_and_features():
     model = small()
     with pytest.raises(InputError, match="query_labels must be from 0 to 2 for 3 classes, got 3"):

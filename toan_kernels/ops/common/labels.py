@@ -34,23 +34,33 @@ def _expect_integers(labels: Tensor) -> None:
 
 
 def sort_by_class(labels: Tensor, ways: int) -> tuple[Tensor, Tensor]:
-    """The order that sorts the supports by class, and each class's offset in it."""
+    """The order that sorts the supports by class, and each class's offset in it.
+
+    A model that has just checked these labels says so in their attribute `checked_ways`, which
+    saves reading them a second time.
+    """
     sorted_labels, order = labels.sort(stable=True)
-    offsets_of = _traced_offsets if is_traced([labels]) else class_offsets
-    return order, offsets_of(sorted_labels, ways)
+    if is_traced([labels]):
+        return order, _traced_offsets(sorted_labels, ways)
+    if getattr(labels, "checked_ways", None) == ways:
+        return order, _offsets(sorted_labels, ways)
+    return order, class_offsets(sorted_labels, ways)
+
+
+def _offsets(labels: Tensor, ways: int) -> Tensor:
+    classes = torch.arange(ways + 1, device=labels.device)
+    return torch.searchsorted(labels, classes, out_int32=True)
 
 
 def class_offsets(labels: Tensor, ways: int) -> Tensor:
     """It also checks the sorted labels' values, except in a capture, which can't read them."""
-    classes = torch.arange(ways + 1, device=labels.device)
-    offsets = torch.searchsorted(labels, classes, out_int32=True)
     if not (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
         present = set(labels.tolist())
         if stray := present.difference(range(ways)):
             raise ValueError(f"labels must lie in 0..{ways - 1}, got {min(stray)}")
         if absent := set(range(ways)) - present:
             raise ValueError(f"class {min(absent)} has no shots: labels must cover 0..{ways - 1}")
-    return offsets
+    return _offsets(labels, ways)
 
 
 # An op, so that a compiled graph checks its labels too.
