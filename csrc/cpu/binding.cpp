@@ -4,6 +4,7 @@
 
 #include <string>
 #include <type_traits>
+#include <unordered_map>
 
 #include "fields.h"
 
@@ -27,6 +28,25 @@ const char* dtype_of(std::int32_t*) { return "int32"; }
 const char* dtype_of(std::int64_t*) { return "int64"; }
 const char* dtype_of(bool*) { return "bool"; }
 
+// A literal as a Python string, made once: new ones took most of a small call's time. The GIL
+// guards the table.
+py::handle name_of(const char* literal) {
+  static std::unordered_map<const char*, PyObject*> names;
+  PyObject*& name = names[literal];
+  if (!name && !(name = PyUnicode_InternFromString(literal))) throw py::error_already_set();
+  return name;
+}
+
+py::object get(py::handle source, const char* attribute) {
+  return py::getattr(source, name_of(attribute));
+}
+
+py::object call(py::handle source, const char* method) {
+  PyObject* result = PyObject_CallMethodNoArgs(source.ptr(), name_of(method).ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
 // Borrows a tensor's memory and never converts: a copy would swallow a kernel's output.
 template <class T>
 void read(py::handle source, Array<T>& array) {
@@ -34,12 +54,12 @@ void read(py::handle source, Array<T>& array) {
   // A static's initialiser runs under a lock, and the import could deadlock with it over the GIL.
   static py::handle dtype;
   if (!dtype) dtype = py::getattr(py::module_::import("torch"), dtype_of(array.data)).release();
-  const py::tuple shape = source.attr("shape");
-  if (!dtype.is(py::getattr(source, "dtype")) || !source.attr("is_cpu").cast<bool>() ||
-      !source.attr("is_contiguous")().cast<bool>() || shape.size() > std::size(array.shape))
+  const py::tuple shape = get(source, "shape");
+  if (!dtype.is(get(source, "dtype")) || !get(source, "is_cpu").cast<bool>() ||
+      !call(source, "is_contiguous").cast<bool>() || shape.size() > std::size(array.shape))
     throw py::type_error(std::string("a kernel expected a contiguous CPU tensor of ") +
                          dtype_of(array.data));
-  array.data = reinterpret_cast<T*>(source.attr("data_ptr")().cast<std::uintptr_t>());
+  array.data = reinterpret_cast<T*>(call(source, "data_ptr").cast<std::uintptr_t>());
   for (std::size_t i = 0; i < shape.size(); ++i) array.shape[i] = py::cast<Index>(shape[i]);
 }
 
@@ -51,7 +71,7 @@ void read(py::handle source, T& value) {
   } else if (!source.is_none()) {
     std::size_t count = 0;
     for_fields(value, [&](const char* name, auto& field) {
-      read(source[name], field);
+      read(source[name_of(name)], field);
       ++count;
     });
     if (count != py::len(source))

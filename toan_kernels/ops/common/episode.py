@@ -13,6 +13,9 @@ from toan_kernels.ops.common.labels import check_labels, sort_by_class
 from toan_kernels.ops.common.traced import is_traced
 
 
+View = tuple[torch.Size, tuple[int, ...]]  # a shape and its strides
+
+
 class Axes(NamedTuple):
     """How the caller's tensors are laid out."""
 
@@ -78,7 +81,8 @@ class Episode:
 
         # Strides are part of a signature, so later calls can make each view in one step. That is
         # for plain inference only: `as_strided` has a slow backward pass.
-        self.views: list[tuple[torch.Size, tuple[int, ...]]] = []
+        self.views: list[View] = []
+        self.result_view: View | None = None
         images = query, key, key if value is None else value
         plain = key_mask is None and labels is None and not is_traced(images)
         if plain and not needs_gradient(*images) and {t.dtype for t in images} == {self.dtype}:
@@ -123,8 +127,13 @@ class Episode:
 
     def restore(self, result: Tensor, channels: int) -> Tensor:
         """A result [B, P, C, n, channels] in the caller's layout, with channels innermost."""
+        if self.result_view:
+            return result.contiguous().as_strided(*self.result_view)
         result = result.contiguous().view(*self.pairs, *self.axes.positions, channels)
-        return result if self.axes.tokens else result.movedim(-1, -3)
+        result = result if self.axes.tokens else result.movedim(-1, -3)
+        if self.views:
+            self.result_view = result.shape, result.stride()
+        return result
 
 
 def _fix_size(tensor: Tensor, axis: int) -> Tensor:
