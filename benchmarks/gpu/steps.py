@@ -1,6 +1,7 @@
 """The report's training and races. Each makes its own imports, so that it fails alone."""
 
 import json
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 from .jobs import Send
 
-# How far the mean loss on the two back ends may differ, in the first interval and in the last.
-LOSS_TOLERANCES = 0.05, 0.15
+# Two runs from one seed share their first weights, so their first losses differ only by rounding.
+# Then they drift apart, however right both are, and can be compared only by what they learn.
+FIRST_LOSS_TOLERANCE = 0.02
+ACCURACY_TOLERANCE = 3.0  # points, beyond the two tests' intervals
 # In the order in which they run. The time may end before the last.
 EAGER, COMPILED, REST = RACES = (
     "races without torch.compile",
@@ -31,30 +34,42 @@ def training(backend: str, rehearse: bool, send: Send) -> None:
     settings: dict[str, Any]
     if rehearse:
         shared, tests = dict(device="cpu", ways=2, queries=1), 2
-        settings = dict(bilinear_dim=16, image_size=48, episodes=2, log_every=1)
+        settings = dict(bilinear_dim=16, image_size=48, episodes=2)
     else:
         shared, tests = dict(device="cuda", ways=5, queries=15), 100
         precision = type_name(Setup.best_device().dtype)
-        settings = dict(bilinear_dim=1024, precision=precision, episodes=400, log_every=50)
+        settings = dict(bilinear_dim=1024, precision=precision, episodes=400)
 
-    losses = {}
+    results = {}
+    settings |= dict(val_episodes=0, log_every=1)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TOAN_CACHE"] = str(Path(folder, "cache"))
         data = write_synthetic(Path(folder, "images"))
         for name in (backend, "reference"):
             run = Path(folder, name)
-            toan.train("toan", data, out=run, backend=name, val_episodes=0, **shared, **settings)
+            toan.train("toan", data, out=run, backend=name, **shared, **settings)
             lines = (run / "metrics.jsonl").read_text().splitlines()
-            losses[name] = [json.loads(line)["loss"] for line in lines]
+            losses = [json.loads(line)["loss"] for line in lines]
             tested = toan.evaluate(run, data, backend=name, episodes=tests, **shared)
-            result = dict(losses=losses[name], accuracy=tested.accuracy, ci95=tested.ci95)
-            send(("training", {name: result}))
-    for place, tolerance in zip((0, -1), LOSS_TOLERANCES, strict=True):
-        got, wanted = losses[backend][place], losses["reference"][place]
-        if not abs(got - wanted) <= tolerance * wanted:
-            raise AssertionError(
-                f"the loss is {got:.4f} on {backend} and {wanted:.4f} on the reference"
-            )
+            results[name] = dict(losses=losses, accuracy=tested.accuracy, ci95=tested.ci95)
+            send(("training", {name: results[name]}))
+    compare_runs(backend, results[backend], results["reference"])
+
+
+def compare_runs(backend: str, got: dict[str, Any], wanted: dict[str, Any]) -> None:
+    first, true_first = got["losses"][0], wanted["losses"][0]
+    if not abs(first - true_first) <= FIRST_LOSS_TOLERANCE * true_first:
+        raise AssertionError(
+            f"the first loss is {first:.4f} on {backend} and {true_first:.4f} on the reference"
+        )
+    if not all(map(math.isfinite, got["losses"])):
+        raise AssertionError(f"a loss on {backend} is not finite")
+    lowest = wanted["accuracy"] - wanted["ci95"] - got["ci95"] - ACCURACY_TOLERANCE
+    if not got["accuracy"] >= lowest:
+        raise AssertionError(
+            f"the accuracy is {got['accuracy']:.1f}% on {backend} and "
+            f"{wanted['accuracy']:.1f}% on the reference"
+        )
 
 
 def races(title: str, skip: list[str], rehearsed: str | None, send: Send) -> None:

@@ -79,6 +79,20 @@ def test_a_gpu_without_triton_gets_the_torch_back_end(monkeypatch, tmp_path, cap
     assert ("compute capability 8.0" in made.summary()) == (backend == "torch")
 
 
+def test_two_training_runs_may_drift_apart_but_must_start_and_end_alike():
+    reference = dict(losses=[0.16, 0.085, 0.010], accuracy=99.2, ci95=0.3)
+    sound = dict(losses=[0.161, 0.0916, 0.014], accuracy=98.8, ci95=0.4)
+    steps.compare_runs("triton", sound, reference)
+    faults = {
+        "first loss": dict(losses=[0.165, 0.085, 0.010]),
+        "not finite": dict(losses=[0.16, float("nan"), 0.010]),
+        "accuracy": dict(accuracy=95.0),
+    }
+    for message, change in faults.items():
+        with pytest.raises(AssertionError, match=message):
+            steps.compare_runs("triton", sound | change, reference)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_rehearsal(tmp_path, backend):
