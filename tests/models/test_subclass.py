@@ -230,4 +230,4 @@ def test_the_examples_of_the_docs_run():
             exec(example, names)
     assert names["mine"].config["temperature"] == 0.2
     assert names["logits"].shape == (4, 3)
-    assert names["relations"][0].shape == names["relation"].shape
+    assert names["relation"].shape == (4, 3, 64, 19, 19)
