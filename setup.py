@@ -1,4 +1,7 @@
-"""Builds the CPU kernels with ninja: one source, compiled once for each instruction set."""
+"""Builds the CPU kernels with ninja: one source, compiled once for each instruction set.
+
+The CUDA kernel is compiled on first use, so a wheel only carries its sources.
+"""
 
 import os
 import platform
@@ -12,8 +15,10 @@ import ninja
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 SOURCES = Path("csrc", "cpu")
+CUDA_SOURCES = sorted(Path("csrc", "cuda").glob("*.cu*"))
 AVX2 = ["-mavx2", "-mfma"]
 AVX512 = ["-mavx512f", "-mavx512dq", "-mfma"]
 BFLOAT16 = [*AVX512, "-mavx512bw", "-mavx512vl", "-mavx512bf16", "-DTOAN_BFLOAT16"]
@@ -117,6 +122,19 @@ class NinjaBuild(build_ext):
         subprocess.run(["ninja", "-C", folder], check=True)
 
 
+class BuildWithCudaSources(build_py):
+    def run(self) -> None:
+        super().run()
+        folder = Path(self.build_lib, "toan_kernels", "backends", "cuda", "csrc")
+        self.mkpath(str(folder))
+        for source in CUDA_SOURCES:
+            self.copy_file(str(source), str(folder))
+
+    def get_source_files(self) -> list[str]:
+        """What an sdist holds."""
+        return [*super().get_source_files(), *map(str, CUDA_SOURCES)]
+
+
 setup(
     ext_modules=[
         Extension(
@@ -125,5 +143,5 @@ setup(
             depends=sorted(map(str, SOURCES.rglob("*.h"))),
         )
     ],
-    cmdclass={"build_ext": NinjaBuild},
+    cmdclass={"build_ext": NinjaBuild, "build_py": BuildWithCudaSources},
 )

@@ -26,6 +26,13 @@ SHAPES = {
     "v": (32, 16),
     "conv_weight": (16, 32, 3, 3),
 }
+CUDA_BOUND = 4 * torch.finfo(torch.float16).eps
+CUDA_SHAPES = {  # that back end's kernel has only the paper's widths
+    **dict.fromkeys(("query", "query_features"), (3, 64, 19, 19)),
+    **dict.fromkeys(("key", "value"), (2, 1, 64, 19, 19)),
+    **dict.fromkeys(("u", "v"), (128, 16)),
+    "conv_weight": (64, 128, 3, 3),
+}
 
 
 def _results(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[list[Tensor]]:
@@ -65,6 +72,29 @@ def _check(backend: Backend, device: torch.device, expected: list[list[Tensor]])
         f"{backend:<10} {'ok' if passed else 'WRONG'} on {_hardware(backend, device)}: "
         f"error {output:.1e} in the outputs, {gradients:.1e} in the gradients"
     )
+    return passed
+
+
+def _check_cuda(device: torch.device) -> bool:
+    if reason := why_not("cuda", device, torch.float16):
+        print(f"{'cuda':<10} unavailable: {reason}")
+        return True
+    generator = torch.Generator().manual_seed(0)
+    inputs = {n: torch.randn(shape, generator=generator).half() for n, shape in CUDA_SHAPES.items()}
+
+    def result(backend: Backend, device: torch.device, dtype: torch.dtype) -> Tensor:
+        placed: dict[str, Any] = {name: t.to(device, dtype) for name, t in inputs.items()}
+        return tomm_gpbp(**placed, conv_pool=True, backend=backend).cpu().double()
+
+    expected = result("reference", torch.device("cpu"), torch.float64)
+    try:
+        error = (result("cuda", device, torch.float16) - expected).norm() / expected.norm()
+    except Exception as failure:
+        print(f"{'cuda':<10} FAILED: {failure!r}")
+        return False
+    passed = bool(error <= CUDA_BOUND)
+    verdict = "ok" if passed else "WRONG"
+    print(f"{'cuda':<10} {verdict} on {_hardware('cuda', device)}: error {error:.1e} in float16")
     return passed
 
 
@@ -132,6 +162,7 @@ def _check_all() -> int:
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads")
     expected = _results("reference", cpu, torch.float64)
     passed = [_check(*pair, expected) for pair in [*devices.items(), ("triton", first)]]
+    passed.append(_check_cuda(first))
     for device in [cpu, *gpus]:
         _show_choices(device)
     return int(not all(passed))

@@ -20,6 +20,8 @@ ESSENTIAL = {
     "test_options[*-tomm_distance-three-shots]": EVERY_TYPE,
     "test_options[*-gpbp+conv-padded]": EVERY_TYPE,
     "test_fused_forward[*-tomm_gpbp+conv-padded]": EVERY_TYPE,
+    "test_one_pass": EVERY_TYPE,  # the CUDA kernel, which is skipped on any GPU but Hopper
+    "test_gpbp_has_tritons_gradients": ("bfloat16", "tf32"),
     "test_scores_that_round[*": ("bfloat16", "float32"),
     "test_copies_of_a_key_are_found_in_order[*": ("bfloat16", "float32"),
     "test_block_kernels[*-stem-": EVERY_TYPE,
@@ -49,7 +51,8 @@ def matches(pattern: str, test: str) -> bool:
 def choose(tests: list[str], backend: str, scope: str) -> list[str]:
     """Those of `tests` to run on `backend`, the most telling first. `scope` is "essential", "all"
     or "rehearsal"."""
-    tests = [test for test in tests if re.search(rf"[\[-]{backend}-", test)]
+    names = "(triton|cuda)" if backend == "triton" else backend
+    tests = [test for test in tests if re.search(rf"[\[-]{names}-", test)]
     if scope == "rehearsal":
         return [test for test in tests if any(matches(pattern, test) for pattern in REHEARSED)]
     essential = [
@@ -57,7 +60,7 @@ def choose(tests: list[str], backend: str, scope: str) -> list[str]:
         for pattern, types in ESSENTIAL.items()
         for kind in types
         for test in tests
-        if matches(pattern, test) and f"{backend}-{kind}" in test
+        if matches(pattern, test) and re.search(f"{names}-{kind}", test)
     ]
     if scope == "essential" and backend == "triton":
         return list(dict.fromkeys(essential))

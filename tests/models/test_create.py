@@ -98,7 +98,7 @@ def test_stored_config():
     ("options", "message"),
     [
         ({"name": "TOAN"}, "one of toan, protonet.*'TOAN'"),
-        ({"backend": "cuda"}, "backend must be one of auto"),
+        ({"backend": "gpu"}, "backend must be one of auto"),
         ({"name": "protonet", "groups": 2}, "protonet has no option 'groups'"),
         ({"alignment_loss": "loss1"}, "toan has no option 'alignment_loss'"),
         ({"backbone": "resnet18"}, "timm:NAME; got 'resnet18'"),

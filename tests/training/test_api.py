@@ -217,7 +217,7 @@ class Transposed(Nearest):
         (TwoSteps, {"shots": True}, "shots must be a positive integer"),
         (TwoSteps, {"shot": 1}, "no setting 'shot'"),
         (TwoSteps, {"image_size": 50}, f"image_size is 50, but the model has {SIZE}"),
-        (TwoSteps, {"backend": "cuda"}, "backend must be one of"),
+        (TwoSteps, {"backend": "gpu"}, "backend must be one of"),
         (TwoSteps, {"split_seed": -1}, "split_seed must be a whole number"),
         (Transposed, {"image_size": SIZE}, r"\[queries, ways\] = \[6, 3\], got \[3, 6\]"),
     ],

@@ -55,7 +55,7 @@ class Compute:
             # cuDNN's convs use TF32 by default. This gives the ops the tensor cores too.
             if not _matmul_precision_is_chosen():
                 torch.backends.cuda.matmul.allow_tf32 = True
-        has_kernels = self.backend in ("triton", "cpu")
+        has_kernels = self.backend in ("cuda", "triton", "cpu")
         if has_kernels and (reason := why_not(self.backend, device, torch.float32)):
             raise InputError(f"the {self.backend} back end can't run: {reason}")
         return device

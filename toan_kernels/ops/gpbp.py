@@ -34,7 +34,7 @@ def gpbp(
         conv_weight: [O, M, 3, 3]. The result is then conv2d(Z), and Z is never whole.
         conv_bias: [O].
         conv_padding: 0 or 1.
-        backend: "auto", "triton", "cpu", "torch" or "reference".
+        backend: "auto", "cuda", "triton", "cpu", "torch" or "reference".
 
     Returns:
         Z […, P, C, M, h, w], or its conv with O channels; channels innermost.

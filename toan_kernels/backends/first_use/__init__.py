@@ -1,4 +1,5 @@
-"""What `auto` runs on a GPU: Triton, once it has been found right and faster than `torch` here."""
+"""What `auto` runs on a GPU: Triton, once it has been found right and faster than `torch` here,
+and before it the CUDA kernel, once that has been found right."""
 
 import functools
 import sys
@@ -9,8 +10,9 @@ from typing import Any
 
 import torch
 
-from toan_kernels.backends.first_use import blocks, gpu, store
+from toan_kernels.backends.first_use import blocks, cuda_kernel, gpu, store
 from toan_kernels.backends.first_use.check import Choice, DeviceFault, check_and_time
+from toan_kernels.backends.first_use.cuda_kernel import CudaKey
 from toan_kernels.backends.first_use.key import RACED, key_of
 from toan_kernels.backends.first_use.store import Key
 from toan_kernels.inputs import OPS, map_tensors
@@ -29,6 +31,15 @@ def winner(x: Any, differentiated: bool) -> str | None:
     """
     op = OPS[type(x)]
     key = key_of(op, x, differentiated) if op in RACED else blocks.key_of(op, x, differentiated)
+    return _backend_for(key, x)
+
+
+def cuda_or_triton(x: Any) -> str | None:
+    """As `winner`, for a forward pass that the cuda back end covers."""
+    return _backend_for(cuda_kernel.key_of(OPS[type(x)], x), x)
+
+
+def _backend_for(key: Key, x: Any) -> str | None:
     if key not in _backends:
         choice = store.read(key)
         if choice is None and gpu.is_capturing(key.device):
@@ -45,7 +56,7 @@ def _remember(key: Key, choice: Choice) -> None:
         _warned.add(key.op)
         because = choice.fault.splitlines()[0]
         warnings.warn(
-            f"toan_kernels is using its torch back end for {key}, because {because}. "
+            f"toan_kernels is using its {choice.backend} back end for {key}, because {because}. "
             + PLEASE_REPORT,
             RuntimeWarning,
             stacklevel=1,
@@ -68,6 +79,8 @@ def _check_in_a_thread(key: Key, x: Any) -> Choice:
             with on_the_callers_stream:
                 if isinstance(key, blocks.BlockKey):
                     outcome.set_result(blocks.check_block(key, x))
+                elif isinstance(key, CudaKey):
+                    outcome.set_result(cuda_kernel.check_kernel(key, x))
                 else:
                     outcome.set_result(check_and_time(key, x, cancelled))
         except BaseException as error:
@@ -77,10 +90,11 @@ def _check_in_a_thread(key: Key, x: Any) -> Choice:
         threading.Thread(target=work).start()
         choice = outcome.result()
     except DeviceFault as fault:
-        store.write(key, Choice("torch", {}, str(fault)))
+        whose, other = ("Our CUDA", "triton") if isinstance(key, CudaKey) else ("Triton's", "torch")
+        store.write(key, Choice(other, {}, str(fault)))
         raise RuntimeError(
-            f"Triton's kernels for {key} have spoiled this process's CUDA context. Start the "
-            f"program again, and it will use the torch back end for them. {PLEASE_REPORT}"
+            f"{whose} kernels for {key} have spoiled this process's CUDA context. Start the "
+            f"program again, and it will use the {other} back end for them. {PLEASE_REPORT}"
         ) from fault
     finally:
         cancelled.set()  # after Ctrl-C the caller goes on at once, and the thread soon stops

@@ -46,9 +46,9 @@ SMALL_POSITIONS = 200  # of `nearest` in the small check: a few tiles
 
 
 class Choice(NamedTuple):
-    backend: str  # "triton" or "torch"
+    backend: str  # "cuda", "triton" or "torch"
     microseconds: dict[str, float]  # of a call on each, if they were timed
-    fault: str = ""  # what is wrong with Triton's kernels. Its first line completes "because …"
+    fault: str = ""  # what is wrong with the kernels. Its first line completes "because …"
     lasting: bool = True  # whether another process would find the same
 
     @property
@@ -197,7 +197,7 @@ def bound_for(dtype: torch.dtype, precision: str) -> float:
 
 
 @contextmanager
-def errors_as_tritons(device: torch.device) -> Iterator[None]:
+def errors_as_tritons(device: torch.device, who: str = "Triton") -> Iterator[None]:
     """Around launches of our kernels, for which it waits. A full GPU stays the caller's error."""
     try:
         yield
@@ -206,7 +206,7 @@ def errors_as_tritons(device: torch.device) -> Iterator[None]:
         raise
     except Exception as error:
         summary = traceback.format_exception_only(error)[-1].strip().splitlines()[0]
-        message = f"Triton raised {summary}\n{traceback.format_exc()}"
+        message = f"{who} raised {summary}\n{traceback.format_exc()}"
         try:
             gpu.wait_for(device)
         except RuntimeError:
@@ -216,11 +216,11 @@ def errors_as_tritons(device: torch.device) -> Iterator[None]:
         raise TritonFault(message, lasting) from error
 
 
-def compare(got: Results, truth: Results, bound: float) -> None:
+def compare(got: Results, truth: Results, bound: float, who: str = "Triton") -> None:
     for name, result in got.items():
         if not (error := relative_error(result, truth[name])) <= bound:  # also true of NaN
             raise TritonFault(
-                f"Triton disagrees with PyTorch: the {name} is off by {error:.1e}, "
+                f"{who} disagrees with PyTorch: the {name} is off by {error:.1e}, "
                 f"where {bound:.1e} is allowed",
                 lasting=True,
             )

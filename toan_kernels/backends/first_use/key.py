@@ -25,12 +25,16 @@ class CacheKey(NamedTuple):
     differentiated: bool
     timed: bool
 
-    def __str__(self) -> str:
+    def words(self) -> list[str]:
+        """The type, the sizes and the options."""
         kind = self.precision if self.dtype == torch.float32 else str(self.dtype).split(".")[1]
         words = [kind]
         words += [f"{n} {'×'.join(map(str, size))}" for n, size in self.sizes if n in SHOWN]
         words += [name for name, _ in self.sizes if name in ("key_mask", "weights")]
-        words += self.options
+        return [*words, *self.options]
+
+    def __str__(self) -> str:
+        words = self.words()
         words.append(f"up to {self.queries} queries and {self.supports} supports")
         if self.differentiated:
             words.append("with gradients")

@@ -9,10 +9,11 @@ from triton.runtime.cache import FileCacheManager
 
 from toan_kernels.backends.first_use.blocks import BlockKey
 from toan_kernels.backends.first_use.check import Choice
+from toan_kernels.backends.first_use.cuda_kernel import CudaKey
 from toan_kernels.backends.first_use.key import CacheKey
 from toan_kernels.backends.triton.tables import cache_folder, digest
 
-Key = CacheKey | BlockKey
+Key = CacheKey | BlockKey | CudaKey
 
 
 def read(key: Key) -> Choice | None:
@@ -43,7 +44,7 @@ def _parse(path: Path) -> tuple[str, Choice] | None:
         match json.loads(path.read_bytes()):
             case {
                 "calls": str(calls),
-                "backend": "torch" | "triton" as backend,
+                "backend": "torch" | "triton" | "cuda" as backend,
                 "microseconds": dict(times),
                 "fault": str(fault),
             }:
