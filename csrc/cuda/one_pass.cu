@@ -126,6 +126,13 @@ DEVICE Fragment as_fragment(const float* x) {
 DEVICE int half_of(int i) { return i / 2 % 2; }
 DEVICE int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
+// A weight is 2^(score · rate − highest), in one instruction, where `highest` is the top score times
+// the rate, rounded. From 2^27 that rounding alone could take every weight out of range. So such a
+// row takes a rate by which products are exact. Its scores then differ by 0 or by 8 / rate and more.
+DEVICE float rate_at(const Arguments& x, float highest) {
+  return fabsf(highest) < 0x1p27f ? x.rate : x.coarse_rate;
+}
+
 // One support's attention for a tile of rows. `total` is what `aligned` is to be divided by.
 DEVICE void attend_to_shot(const Arguments& x, Inputs& inputs, const Fragment (&query)[4],
                            float (&aligned)[32], float (&total)[2]) {
@@ -146,7 +153,7 @@ DEVICE void attend_to_shot(const Arguments& x, Inputs& inputs, const Fragment (&
     await_products<0>();
     pin(scores);
 
-    float top[2] = {lowest, lowest}, decay[2];
+    float top[2] = {lowest, lowest}, decay[2], rate[2];
 #pragma unroll
     for (int i = 0; i < STEP / 2; i++) {
       if (start + i / 4 * 8 + 8 > KEYS && start + column_of(i) >= KEYS) scores[i] = lowest;
@@ -155,7 +162,9 @@ DEVICE void attend_to_shot(const Arguments& x, Inputs& inputs, const Fragment (&
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       top[h] = fmaxf(top[h], __shfl_xor_sync(~0u, top[h], 1));
-      top[h] = fmaxf(highest[h], x.rate * fmaxf(top[h], __shfl_xor_sync(~0u, top[h], 2)));
+      top[h] = fmaxf(top[h], __shfl_xor_sync(~0u, top[h], 2));
+      top[h] = fmaxf(highest[h], top[h] * rate_at(x, top[h] * x.rate));
+      rate[h] = rate_at(x, top[h]);
       decay[h] = exp2_fast(highest[h] - top[h]);
       highest[h] = top[h];
       total[h] *= decay[h];
@@ -163,7 +172,7 @@ DEVICE void attend_to_shot(const Arguments& x, Inputs& inputs, const Fragment (&
 #pragma unroll
     for (int i = 0; i < STEP / 2; i++) {
       bool padding = start + i / 4 * 8 >= KEYS;
-      scores[i] = padding ? 0 : exp2_fast(fmaf(scores[i], x.rate, -highest[half_of(i)]));
+      scores[i] = padding ? 0 : exp2_fast(fmaf(scores[i], rate[half_of(i)], -highest[half_of(i)]));
       total[half_of(i)] += scores[i];
     }
     Fragment weights[STEP / 16];

@@ -86,6 +86,17 @@ def test_the_warpgroups_may_run_in_any_order(order):
     assert relative_error(run(x, order), reference.tomm_gpbp(in_float64(x))) < 2e-3
 
 
+def test_logits_of_any_size_give_the_right_result():
+    """Rounding the top logit must not take its weight past float16's range, at either end."""
+    x = record([0, 1, 3])
+    query, key = x.attention.query, x.attention.key
+    query *= 2.0 ** torch.linspace(0, 13, 100)[:, None].half()
+    key *= 2.0**13
+    assert (query.double()[:, :, None] @ key.double()[:, None].mT).max() / 8 > 2**27
+    x = x._replace(attention=x.attention._replace(scale=5.0))
+    assert relative_error(run(x), reference.tomm_gpbp(in_float64(x))) < 2e-3
+
+
 @pytest.mark.parametrize(
     "fault, planted, hazard",
     [

@@ -15,9 +15,10 @@ from .stand_in import compiled
 WIDTHS = sorted({row.work.bilinear_dim for row in TABLE_IX + TABLE_X} - {None})
 SERIALISED = r"C75\d\d|serializ"  # ptxas's notes on wgmma
 # A use of the kernel on the tables' 19×19 maps, and the bytes that it may spill with NVRTC 13.0.
+# The kernel that an H100 timed spilled 44, 288, 0, 0 and 4.
 USES = {
-    "one shot": (dict(dtype=torch.bfloat16, pool=True, keys=361), 44),
-    "five shots": (dict(dtype=torch.bfloat16, pool=True, keys=361, one_shot=False), 288),
+    "one shot": (dict(dtype=torch.bfloat16, pool=True, keys=361), 12),
+    "five shots": (dict(dtype=torch.bfloat16, pool=True, keys=361, one_shot=False), 224),
     "float32": (dict(dtype=torch.float32, pool=True), 0),
     "training": (dict(dtype=torch.bfloat16, pool=False), 0),
     "training in float32": (dict(dtype=torch.float32, pool=False), 4),
