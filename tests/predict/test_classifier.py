@@ -66,14 +66,54 @@ def test_scores_and_predictions_are_the_models(classifier, queries, expected):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_model_scores_a_query_without_the_others(name, support, shots, queries):
+def test_every_model_scores_a_query_without_the_others(name, shots, queries):
     torch.manual_seed(0)
     model = create_model(name, image_size=SIZE)  # in training mode, as a user may leave it
-    scores = Classifier(model, support).scores(queries[:3])
+    even = shots[1:5]
+    scores = Classifier(model, even, "bbcc").scores(queries[:3])
     assert model.training
     with torch.no_grad():
-        alone = model.eval()(floats(shots), torch.tensor([0, 1, 1, 2, 2, 2]), floats(queries[1:2]))
+        alone = model.eval()(floats(even), torch.tensor([0, 0, 1, 1]), floats(queries[1:2]))
     torch.testing.assert_close(scores[1:2], model.scores(alone), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("toan", "bitomm")])
+def test_uneven_shots_are_scored_in_equal_groups(name, shots, queries):
+    torch.manual_seed(0)
+    model = create_model(name, image_size=SIZE).eval()
+    with torch.no_grad():
+        each = model(floats(shots), torch.arange(6), floats(queries[:2]))
+    means = torch.stack([part.mean(1) for part in each.split([1, 2, 3], 1)], 1)
+    scores = Classifier(model, shots, LABELS).scores(queries[:2])
+    torch.testing.assert_close(scores, model.scores(means), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dn4", "frn", "protonet"])
+def test_the_class_with_most_shots_is_not_favoured(name):
+    torch.manual_seed(0)
+    model, noise = create_model(name, image_size=SIZE).eval(), torch.rand(66, 3, SIZE, SIZE)
+    examples, queries = noise[:26], noise[26:]
+    labels = torch.tensor([0] * 17 + [1, 2, 3] * 3)
+    with torch.no_grad():
+        assert (model(examples, labels, queries).argmax(1) == 0).sum() > 30
+    assert (Classifier(model, examples, labels).scores(queries).argmax(1) == 0).sum() < 20
+
+
+def test_the_first_answer_takes_time_in_line_with_the_examples():
+    pairs = []
+
+    class Counting(Nearest):
+        def forward(self, support, labels, query):
+            pairs[-1] += len(support) * len(query)
+            return super().forward(support, labels, query)
+
+    torch.manual_seed(0)
+    for count in (200, 1000):
+        pairs.append(0)
+        images = torch.rand(count, 3, 4, 4)
+        classifier = Classifier(Counting(), images, [0, 1] * (count // 2), image_size=4)
+        assert classifier.predict(images[0])[0].probability is not None
+    assert pairs[0] < 11_000 and pairs[1] < 22_000
 
 
 FORMS = {
@@ -198,6 +238,15 @@ def test_an_image_under_two_labels_is_named_and_left_out(trained, shots, queries
     assert_same(classifier.scores(queries), expected)
     with pytest.raises(InputError, match="every image of 'a' also has another label"):
         classifier.add({"b": shots[0]})
+
+
+def test_a_correction_moves_an_example(trained, shots, queries, expected):
+    classifier = Classifier(trained, shots, "zbcccc")
+    classifier.add(shots[2], "b", relabel=True)
+    with pytest.warns(UserWarning, match="removed 'z', which has no example left"):
+        classifier.add(shots[0], "a", relabel=True)
+    assert classifier.classes == ("b", "c", "a")
+    assert_same(classifier.scores(queries), expected[:, [1, 2, 0]])
 
 
 def test_numbering_compares_each_label_with_few_others():

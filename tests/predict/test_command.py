@@ -174,6 +174,37 @@ def test_unreadable_queries_are_named_and_the_rest_answered(predict, queries, tm
     assert "250 megapixels" in result.err
 
 
+def test_photos_in_another_format_are_counted_and_the_rest_answered(predict, queries, tmp_path):
+    shutil.copy(queries[0], tmp_path / "a.png")
+    for name in ("b.jxl", "c.jxl"):
+        (tmp_path / name).write_bytes(b"\xff\x0a" + bytes(9))
+    result = predict(tmp_path, "--json")
+    assert (result.status, len(json.loads(result.out))) == (1, 1)
+    assert "left out 2 photos" in result.err and "convert" in result.err
+
+
+def test_one_class_gives_no_probability(predict, support, queries, tmp_path):
+    shutil.copytree(support / "c", tmp_path / "one" / "c")
+    result = predict(queries[0], "--json", support=tmp_path / "one")
+    assert result.json()[0]["probability"] is None and "only one class" in result.err
+    predict(queries[0], "--sort-into", tmp_path / "out", support=tmp_path / "one").fails("only one")
+
+
+def test_a_photo_is_added_or_corrected(toan, trained, support, queries, tmp_path):
+    shots, file = sorted(support.glob("*/*.png")), tmp_path / "mine.toan"
+    Classifier(trained, shots, [1, 2, 3, 3, 3, 3]).save(file)
+    additions = ["--add", shots[2], "--as", 2, "--add", queries[0].parent, "--as", "wren"]
+    said = toan("predict", file, *additions, "--save", file).ok().err
+    assert "'wren' is a new class" in said and said.count("new class") == 1
+    wanted = Classifier(trained, [*shots, *queries[:3]], [1, 2, 2, 3, 3, 3, *["wren"] * 3])
+    assert Classifier.load(file).classes == wanted.classes
+    np.testing.assert_allclose(Classifier.load(file).scores(queries), wanted.scores(queries), 1e-5)
+
+    toan("predict", file, "--add", shots[0], "--save", file).fails("--as LABEL")
+    toan("predict", file, "--as", "a", "--add", shots[0], "--save", file).fails("must follow")
+    toan("predict", file, "--add", *shots[:2], "--as", "a", "--save", file).fails("one photo")
+
+
 def test_a_bad_support_set_is_an_error(predict, own_support, queries, tmp_path):
     predict(queries[0], support=tmp_path / "nowhere").fails("nowhere")
     predict(queries[0], support=own_support / "a").fails("no class folders")
@@ -195,7 +226,7 @@ def test_bad_arguments(toan, predict, support, queries, tmp_path):
     toan("predict", "toan-cub").fails("folder of class folders")
     toan("predict").fails("folder of examples")
     predict().fails("give the images")
-    predict(queries[0], "--check").fails("give no images")
+    predict(queries[0], "--check").fails("one folder of class folders")
     predict(queries[0], "--image-size", 48).fails("48", "24")
     predict(queries[0], "--top", 0).fails("--top")
     predict(queries[0], "--json", "--csv").fails("not allowed")
@@ -256,6 +287,7 @@ def test_check_names_a_misfiled_example(toan, backbones, colours, tmp_path):
     counts = {"blue": (5, 6), "green": (5, 5), "lone": (0, 0), "red": (4, 4)}
     assert toan(*command, "--json").json() == {
         "accuracy": pytest.approx(14 / 15, abs=1e-6),
+        "left_out": True,
         "near_copies": Classifier("dinov2", examples, image_size=16).check().near_copies,
         "votes": False,
         "classes": [{"label": k, "right": n, "tested": of} for k, (n, of) in counts.items()],
@@ -263,7 +295,7 @@ def test_check_names_a_misfiled_example(toan, backbones, colours, tmp_path):
         "mistakes": [{"path": str(misfiled), "label": "blue", "taken_for": "red"}],
     }
     lines = [" ".join(line.split()) for line in toan(*command).ok().out.splitlines()]
-    assert "14 of 15" in lines[0]
+    assert "14 of 15" in lines[0] and "the examples against each other" in lines[0]
     assert lines[lines.index("class right") + 1] == "blue 5 of 6"
     assert {"lone only one example", "blue red 1", f"{misfiled} blue red"} <= set(lines)
     assert "only one" in toan("predict", colours / "queries", *command[2:]).ok().out

@@ -178,6 +178,20 @@ def test_with_one_shot_the_default_model_is_less_sure_where_altered_copies_diffe
     assert not Classifier("dinov2", patterns, "abcdef", image_size=32).has_probabilities
 
 
+def test_a_saved_spread_gives_way_to_the_examples_that_are_added(backbones, tmp_path):
+    torch.manual_seed(0)
+    tints, patterns = torch.rand(2, 3, 1, 1).expand(2, 3, 224, 224), torch.rand(6, 3, 4, 4)
+    images = [*tints, *F.interpolate(patterns, 224)]
+    Classifier("dinov2", images[:2], "ab").save(tmp_path / "two.toan")
+    grown, at_once = (
+        Classifier.load(tmp_path / "two.toan"),
+        Classifier("dinov2", images, "abcdefgh"),
+    )
+    grown.add(images[2:], "cdefgh")
+    assert grown.has_probabilities and at_once.has_probabilities
+    assert grown._scorer.spread == pytest.approx(at_once._scorer.spread, rel=0.25)
+
+
 def test_probabilities_add_up_with_that_of_a_stranger(backbones, colours):
     classifier = Classifier("dinov2", colours / "examples", image_size=16)
     closed, allowing = (
@@ -197,6 +211,9 @@ def test_requests_for_unknown_that_cannot_be_met(backbones):
     with pytest.raises(InputError, match="rename the class None"):
         Classifier("dinov2", images[:2], [None, 1], image_size=16).predict(images, unknown=True)
     alone = Classifier("dinov2", images, "aaaa", image_size=16)
-    assert [(p.probability, p.known) for p in alone.predict(images[0])] == [(1, None)]
+    assert [(p.probability, p.known) for p in alone.predict(images[0])] == [(None, None)]
+    assert not alone.has_probabilities
     with pytest.raises(InputError, match="two classes"):
         alone.predict(images, unknown=True)
+    with pytest.raises(InputError, match="only one class"):
+        alone.check()

@@ -71,7 +71,7 @@ def test_format_1_opens_with_the_answers_of_its_release(backbones, file):
 
 
 def test_format_1_saved_again_loses_its_paths_and_pixels(backbones, file):
-    Classifier.load(write(file)).save(file)
+    Classifier.load(write(file.with_name("old.toan"))).save(file)
     tensors, notes = contents(file)
     assert set(tensors) == {"features", "labels", "layouts"}
     assert torch.equal(tensors["features"], TENSORS["features"])
@@ -95,7 +95,7 @@ def test_a_file_holds_no_pixels_and_nothing_above_the_class_folders(
     classifier.save(file)
     tensors, notes = contents(file)
     names = [path.relative_to(support).as_posix() for path in sorted(support.glob("*/*"))]
-    assert notes["names"] == [*names, "odd.png"]
+    assert sorted(notes["names"]) == [*names, "odd.png"]
     assert {name for name in tensors if not name.startswith("model.")} == {
         "features",
         "labels",
@@ -107,6 +107,24 @@ def test_a_file_holds_no_pixels_and_nothing_above_the_class_folders(
     classifier.save(file, thumbnails=True)
     shutil.rmtree(folder)
     assert all(p.pixels(8) is not None for p in Classifier.load(file)._examples.photos)
+
+
+def test_a_file_keeps_its_thumbnails_and_a_new_one_gets_none(toan, trained, support, file):
+    def has_thumbnails(path):
+        return "thumbnails" in contents(path)[0]
+
+    classifier, other = Classifier(trained, support), file.with_name("other.toan")
+    classifier.save(file, thumbnails=True)
+    classifier.save(other)
+    classifier.save(file)
+    assert has_thumbnails(file) and not has_thumbnails(other)
+    other.unlink()
+    toan("predict", file, "--remove", "a", "--save", file).ok()
+    toan("predict", file, "--save", other).ok()
+    assert all(photo.thumbnail for photo in Classifier.load(file)._examples.photos)
+    assert not has_thumbnails(other)
+    toan("predict", file, "--save", file, "--no-thumbnails").ok()
+    assert not has_thumbnails(file)
 
 
 def test_a_model_of_whole_images_is_saved_only_if_pixels_are_allowed(support, file):

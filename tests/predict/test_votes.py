@@ -71,14 +71,12 @@ def test_votes_find_what_pooling_misses_and_survive_saving(patches, tmp_path):
     torch.testing.assert_close(loaded.scores(queries[3]), classifier.scores(queries)[3:4])
 
 
-def test_tokens_that_do_not_help_are_dropped(patches, tmp_path, monkeypatch):
+def test_tokens_that_do_not_help_do_not_vote(patches, monkeypatch):
     images, _ = marked([0, 0, 1, 1, 2] * 4, 0)  # these marks say nothing of the labels
     noise = torch.rand(20, 3, 2, 2, generator=torch.Generator().manual_seed(0))
     images[:, :, ::15, ::15] = 0.9 * MARKS[LABELS].view(20, 3, 1, 1) + 0.1 * noise
     classifier = Classifier("dinov2", images, LABELS, image_size=16)
-    classifier.save(tmp_path / "pooled.toan")
-    assert set(load_file(tmp_path / "pooled.toan")) == {"features", "labels", "layouts"}
-    assert classifier._examples.encoded.tokens is classifier._scorer.support.tokens is None
+    assert not classifier.check().votes
     monkeypatch.setattr(votes, "nearest", None)
     assert [p.label for p in classifier.predict(images)] == LABELS
 
@@ -90,6 +88,52 @@ def test_examples_may_arrive_in_parts(patches):
     torch.testing.assert_close(
         parts.scores(queries), classifier_of_marks(half=False).scores(queries)
     )
+
+
+def answers(classifier):
+    predictions = classifier.predict(marked(TRUTH, 1)[0], unknown=True)
+    return [p.label for p in predictions], torch.tensor(
+        [(p.probability, p.known) for p in predictions]
+    )
+
+
+def test_a_classifier_does_not_depend_on_the_order_of_its_examples(patches, tmp_path):
+    labels = [0, 1, 2, 3] * 8  # more than there are folds
+    images, file = marked(labels, 0)[0], tmp_path / "first.toan"
+    at_once = Classifier("dinov2", images, labels, image_size=16, half=False)
+    first = Classifier("dinov2", images[-4:].flip(0), labels[:-5:-1], image_size=16, half=False)
+    assert not first.check().votes
+    first.predict(images[0])
+    first.save(file)
+    for grown in (first, Classifier.load(file)):
+        grown.add(images[14:-4].flip(0), labels[-5:13:-1])
+        grown.add(images[:14], labels[:14])
+        assert grown.classes == (3, 2, 1, 0) and grown.check().votes
+        torch.testing.assert_close(answers(grown), answers(at_once), rtol=0, atol=1e-5)
+
+
+def test_a_file_without_tokens_says_so_when_it_is_added_to(patches, tmp_path):
+    images, file = marked(LABELS, 0)[0], tmp_path / "first.toan"
+    Classifier("dinov2", images[:4], LABELS[:4], image_size=16).save(file)
+    with safe_open(file, "pt") as saved:
+        tensors, notes = load_file(file), saved.metadata()
+    del tensors["tokens"]  # as release 0.2.0 did where they didn't vote
+    save_file(tensors, file, notes)
+    with pytest.warns(UserWarning, match=r"first\.toan .* without its examples' tokens.* again"):
+        Classifier.load(file).add(images[4:], LABELS[4:])
+
+
+def test_a_calibration_follows_the_examples_through_a_file(patches, tmp_path):
+    images, labelled = marked(LABELS, 0)[0], marked(LABELS, 2)[0]
+    last = classifier_of_marks(half=False)
+    last.calibrate(labelled, LABELS)
+    first = Classifier("dinov2", images[:4], LABELS[:4], image_size=16, half=False)
+    first.calibrate(labelled, LABELS)
+    first.save(tmp_path / "first.toan")
+    grown = Classifier.load(tmp_path / "first.toan")
+    grown.add(images[4:], LABELS[4:])
+    torch.testing.assert_close(answers(grown), answers(last), rtol=0, atol=1e-5)
+    assert (answers(last)[1] - answers(classifier_of_marks(half=False))[1]).abs().max() > 1e-3
 
 
 def random_votes(ways, shots):

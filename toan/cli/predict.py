@@ -6,18 +6,20 @@ import sys
 from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from toan import runs
 from toan.cli import flags
-from toan.data import each_image
+from toan.data import canonical, each_image
 from toan.data.folders import visible
 from toan.errors import InputError
 from toan.files import locked
 from toan.prediction import photos, report
-from toan.prediction.classifier import TOO_FEW_EXAMPLES, Classifier
+from toan.prediction.classifier import ONE_CLASS, TOO_FEW_EXAMPLES, Classifier
 from toan.prediction.loading import DEFAULT, ModelSource, is_pretrained, is_run
+from toan.prediction.sorting import Sorter
 from toan.runtime.console import remark
 
 RUN_HELP = f"{DEFAULT}, timm:NAME for another pretrained backbone, or {flags.RUN_HELP}"
@@ -33,6 +35,29 @@ class Unreadable:
     def __call__(self, error: InputError) -> None:
         remark(f"toan: error: {report.printable(error)}")
         self.status = 1
+
+
+class Addition(NamedTuple):
+    """An --add, and the --as that follows it."""
+
+    path: Path
+    label: str | None = None
+
+
+class AddFlag(argparse.Action):
+    def __call__(self, parser: Any, args: Any, path: Any, flag: Any = None) -> None:
+        args.add, args.words_before_add = [*args.add, Addition(path)], _words(args)
+
+
+class AsFlag(argparse.Action):
+    def __call__(self, parser: Any, args: Any, label: Any, flag: Any = None) -> None:
+        if not args.add or args.add[-1].label is not None:
+            parser.error("each --as LABEL must follow an --add PHOTO of its own")
+        if _words(args) != args.words_before_add:  # of --add *.jpg, only the first would be added
+            parser.error("--add takes one photo or one folder; repeat it with --as for the others")
+        if not label.strip():
+            parser.error("--as needs a label, got an empty one")
+        args.add = [*args.add[:-1], args.add[-1]._replace(label=label)]
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
@@ -76,21 +101,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a list of objects")
     form.add_argument("--csv", action="store_true", help="print a row for each image and rank")
+    parser.add_argument(
+        "--sort-into",
+        metavar="DIR",
+        type=flags.path,
+        help="copy each image into DIR/LABEL, unless DIR has it; nothing is moved or overwritten",
+    )
     group = parser.add_argument_group("the classifier; --check and --save need no images")
     group.add_argument(
-        "--check", action="store_true", help="report how well the examples tell their classes apart"
+        "--check",
+        action="store_true",
+        help="test on a folder of class folders, given in place of the images; without one, "
+        "measure the examples against each other",
     )
-    group.add_argument("--save", metavar="FILE", type=flags.path, help="write it to a new file")
     group.add_argument(
-        "--thumbnails", action="store_true", help="with --save, put the examples' pictures in it"
+        "--calibrate",
+        metavar="LABELLED_DIR",
+        type=flags.path,
+        help="fit the probabilities and --unknown to these class folders of other photos",
+    )
+    group.add_argument(
+        "--save", metavar="FILE", type=flags.path, help="write it to a new file, or to its own"
+    )
+    group.add_argument(
+        "--thumbnails",
+        action=argparse.BooleanOptionalAction,
+        help="with --save, put the examples' pictures in it (default: the file keeps any it has)",
     )
     group.add_argument(
         "--add",
-        metavar="SUPPORT_DIR",
+        metavar="DIR_OR_PHOTO",
         type=flags.path,
-        action="append",
+        action=AddFlag,
         default=[],
-        help="more examples, of new classes or present ones",
+        help="more examples, of new classes or present ones: class folders, or photos with --as",
+    )
+    group.add_argument(
+        "--as",
+        metavar="LABEL",
+        action=AsFlag,
+        help="the class of the --add before it; a photo that had another label moves to this one",
     )
     group.add_argument(
         "--remove",
@@ -103,7 +153,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def inputs(args: argparse.Namespace) -> tuple[str, Path | None, list[Path]]:
     """The model, the support folder and the images. A classifier's file has no support folder."""
-    words = [word for word in (args.run, args.support, *args.images) if word is not None]
+    words = _words(args)
     if not words:
         raise InputError("give a folder of examples and the images to label; see --help")
     first, *rest = map(flags.path, words)
@@ -121,6 +171,10 @@ def inputs(args: argparse.Namespace) -> tuple[str, Path | None, list[Path]]:
     if not rest:
         raise InputError(f"{words[0]} is a model; give a folder of class folders after it")
     return words[0], rest[0], rest[1:]
+
+
+def _words(args: argparse.Namespace) -> list[str]:
+    return [word for word in (args.run, args.support, *args.images) if word is not None]
 
 
 def _holds_examples(folder: Path) -> bool:
@@ -156,22 +210,21 @@ def model_source(args: argparse.Namespace, name: str) -> ModelSource:
 
 def run(args: argparse.Namespace) -> int:
     name, support, images = inputs(args)
-    if args.check and (images or args.csv):
-        raise InputError("--check reports on the examples alone, as text or --json: give no images")
-    if not (images or args.check or args.save):
-        raise InputError("give the images to label, or --check, or --save FILE")
-    if args.thumbnails and not args.save:
-        raise InputError("--thumbnails says what --save writes; give --save FILE too")
+    _check_flags(args, images)
     in_place = support is None and args.save and args.save.exists() and args.save.samefile(name)
     if args.save and not in_place:
         refuse_existing(args.save, "--save")
 
     unreadable = Unreadable()
-    paths = list(each_image(images, unreadable))
+    paths = [] if args.check else list(each_image(images, unreadable))
+    if args.sort_into:  # its copies from an earlier run may lie among the images
+        paths = [path for path in paths if not _is_inside(path, args.sort_into)]
     # Locked from reading to writing, so that a command beside this one loses no change.
     with locked(args.save) if in_place else nullcontext():
         labeller = classifier(args, name, support)
         _change(labeller, args.remove, args.add)
+        if args.calibrate:
+            labeller.calibrate(args.calibrate)
         if args.save:
             args.save.parent.mkdir(parents=True, exist_ok=True)
             with locked(args.save):
@@ -181,18 +234,65 @@ def run(args: argparse.Namespace) -> int:
             remark(f"Saved {len(labeller.classes)} classes to {report.printable(args.save)}")
 
     if args.check:
-        write((report.check_json if args.json else report.check_lines)(labeller.check()))
+        check = labeller.check(images[0] if images else None)
+        write((report.check_json if args.json else report.check_lines)(check))
     elif images:
-        predictions = labeller.stream(paths, args.top, unknown=args.unknown, on_error=unreadable)
-        if not labeller.has_probabilities:
-            remark(f"There are no probabilities, because {TOO_FEW_EXAMPLES}.")
-        if args.json:
-            write(report.json_lines(predictions))
-        elif args.csv:
-            write(report.csv_lines(predictions))
-        else:
-            write(report.table_lines(predictions, paths, labeller.classes, args.unknown))
+        _label(labeller, paths, args, unreadable)
     return unreadable.status
+
+
+def _check_flags(args: argparse.Namespace, images: list[Path]) -> None:
+    if args.check and (args.csv or args.sort_into):
+        raise InputError(
+            "--check prints a report, as text or --json; leave out --csv and --sort-into"
+        )
+    if args.check and (len(images) > 1 or any(map(os.path.isfile, images))):
+        raise InputError(
+            "--check needs the images' labels: give one folder of class folders, or none"
+        )
+    if args.sort_into and not images:
+        raise InputError("give the images that --sort-into should copy")
+    if not (images or args.check or args.save):
+        raise InputError("give the images to label, or --check, or --save FILE")
+    if args.thumbnails is not None and not args.save:
+        raise InputError("--thumbnails says what --save writes; give --save FILE too")
+    for path, label in args.add:
+        if label is None and os.path.isfile(path):
+            raise InputError(f"--add {path} needs its class: put --as LABEL after it")
+    if inside := [path for path in images if args.sort_into and _is_inside(path, args.sort_into)]:
+        raise InputError(
+            f"{inside[0]} is in {args.sort_into} already, and would count as sorted; "
+            "give --sort-into a folder of its own"
+        )
+
+
+def _is_inside(path: Any, folder: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
+def _label(
+    labeller: Classifier, paths: list[Any], args: argparse.Namespace, unreadable: Unreadable
+) -> None:
+    has_one_class = len(labeller.classes) == 1
+    if args.sort_into and has_one_class:
+        raise InputError(f"can't sort: {ONE_CLASS}")
+    predictions = labeller.stream(paths, args.top, unknown=args.unknown, on_error=unreadable)
+    if not labeller.has_probabilities:
+        reason = ONE_CLASS if has_one_class else TOO_FEW_EXAMPLES
+        remark(f"There are no probabilities, because {reason}.")
+    sorter = Sorter(args.sort_into, labeller.classes) if args.sort_into else None
+    if sorter:
+        predictions = sorter.copying(predictions)
+    if args.json:
+        write(report.json_lines(predictions))
+    elif args.csv:
+        write(report.csv_lines(predictions))
+    else:
+        write(report.table_lines(predictions, paths, labeller.classes, args.unknown))
+    if sorter:
+        folder, total = report.printable(args.sort_into), sorter.copied + sorter.present
+        rest = "; the others were there already" if sorter.present else ""
+        remark(f"Copied {sorter.copied} of {total} images to {folder}{rest}")
 
 
 def refuse_existing(path: Path, flag: str) -> None:
@@ -200,12 +300,18 @@ def refuse_existing(path: Path, flag: str) -> None:
         raise InputError(f"{path} already exists; remove it or choose another {flag}")
 
 
-def _change(labeller: Classifier, remove: list[str], add: list[Path]) -> None:
-    if remove:  # a label from Python may be a number, which the command line gives as text
-        by_text = {photos.label_key(str(label)): label for label in labeller.classes}
-        labeller.remove(*(by_text.get(photos.label_key(text), text) for text in remove))
-    for folder in add:
-        labeller.add(folder)
+def _change(labeller: Classifier, remove: list[str], add: list[Addition]) -> None:
+    if remove:
+        labeller.remove(*map(photos.class_named(labeller.classes), remove))
+    for path, text in add:
+        if text is None:
+            labeller.add(path)
+            continue
+        label = photos.class_named(labeller.classes)(canonical(text))
+        if label not in labeller.classes:  # or else a typing mistake would go unseen
+            remark(f"{label!r} is a new class")
+        images = list(each_image(path))
+        labeller.add(images, [label] * len(images), relabel=True)
 
 
 def write(lines: Iterable[str]) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,16 @@ from toan.data.folders import OnError
 from toan.errors import InputError
 from toan.files import user_path
 from toan.models import FewShotModel, module_of
-from toan.prediction import encoding, loading, photos, stored
-from toan.prediction.check import Check, check_examples
+from toan.prediction import encoding, held_out, loading, photos, stored
+from toan.prediction.check import Check, check_examples, check_photos
+from toan.prediction.confidence import Confidence
 from toan.prediction.encoded import Encoded
-from toan.prediction.examples import Examples
+from toan.prediction.examples import ExamplePhoto, Examples
+from toan.prediction.held_out import Calibration
 from toan.prediction.loading import ModelSource
 from toan.prediction.photos import Labelled
 from toan.prediction.reader import Reader
-from toan.prediction.scorer import Method, Scorer
+from toan.prediction.scorer import FEWEST_TESTS, Method, Scorer
 from toan.prediction.trained import trained_method
 from toan.runs import record
 from toan.runtime.packing import packed_state
@@ -31,7 +34,12 @@ from toan_kernels.backends import Backend
 
 TOO_FEW_EXAMPLES = (
     "too few examples can be left out to tell how often the labels are right: give a second "
-    "photo, not a near copy, to four of the classes, or to half if they are fewer than eight"
+    "photo, not a near copy, to four of the classes, or to half if they are fewer than eight; or "
+    "calibrate on labelled photos"
+)
+ONE_CLASS = (
+    "there is only one class, which every photo gets whatever it shows: give two classes or more, "
+    "such as a class of other things"
 )
 
 Device = torch.device | str | None
@@ -41,7 +49,8 @@ Device = torch.device | str | None
 class Prediction:
     """A query's best class. `top` holds the best (label, score) pairs, this one first.
 
-    The probabilities are None where the examples are too few to tell how often labels are right.
+    The probabilities are None with one class, and where the examples are too few to tell how
+    often labels are right.
     """
 
     path: Path | None  # None for an image that was given in memory
@@ -50,14 +59,15 @@ class Prediction:
     top: tuple[tuple[Any, float], ...]
     probability: float | None = None  # that the best class is the right one
     probabilities: tuple[float | None, ...] = ()  # the same for each of `top`
-    known: float | None = None  # the probability of being of any class. None with one class
+    known: float | None = None  # the probability of being of any class
 
 
 class Classifier:
     """Labels images from a few examples of each class.
 
     An image is a path, a PIL image, or a tensor or array of uint8 or of floats in [0, 1]. Where
-    several are expected, a folder, a batch, a Dataset or one image will do too.
+    several are expected, a folder, a batch, a Dataset or one image will do too. The answers don't
+    depend on the order in which the examples came.
 
     Args:
         model: "dinov2", "timm:NAME", a run folder, or a module, which is copied.
@@ -91,22 +101,26 @@ class Classifier:
         self._backend = backend
         self._file: Path | None = None  # that it was loaded from
         self._saved_spread: float | None = None  # from that file
+        self._saved_photos: frozenset[ExamplePhoto] = frozenset()  # for which that spread stands
+        self._files_with_thumbnails: set[Path] = set()  # that it was loaded from or saved to
+        self._calibration: Calibration | None = None
         half = half and self._pretrained and self._half_is_harmless(images)
         self._reader = Reader(self._model, half, progress)
         examples = self._reader.examples(images, support, tokens=self._pretrained)
-        self._use(examples.without_copies([entry for entry, _ in images]))
+        self._use(examples.without_copies([entry for entry, _ in images]).in_fixed_order())
 
     @property
     def has_probabilities(self) -> bool:
-        """False if the examples are too few to tell how often the labels are right."""
+        """False with one class, or with too few examples to tell how often labels are right."""
         self._settle()
-        return self._scorer.has_probabilities
+        return self._calibration is not None or self._scorer.has_probabilities
 
     def predict(self, images: Sources, top: int = 1, *, unknown: bool = False) -> list[Prediction]:
         """Each image's `top` best classes.
 
         With `unknown`, an image may be of none of the classes. The probabilities allow for that,
-        and where it is likelier than the best class the label is None.
+        and where it is likelier than the best class the label is None. After `calibrate`, it must
+        be so much likelier that only about one in twenty of such photos loses its label.
         """
         return list(self.stream(images, top, unknown=unknown))
 
@@ -131,28 +145,76 @@ class Classifier:
         no_rows = torch.empty(0, len(self.classes), dtype=torch.float32)
         return self._model.scores(torch.cat([no_rows, *rows]))
 
-    def add(self, support: Labelled, labels: Iterable[Any] | None = None) -> None:
-        """More examples, of new classes or present ones. Only they are encoded."""
-        images, present = labelled_images(support, labels, "the added set"), self._examples
-        added = self._reader.examples(images, support, self._has_tokens)
-        names = [photo.path or "an earlier example" for photo in present.photos]
-        self._use(present.joined(added).without_copies([*names, *(entry for entry, _ in images)]))
+    def add(
+        self, support: Labelled, labels: Iterable[Any] | None = None, *, relabel: bool = False
+    ) -> None:
+        """More examples, of new classes or present ones. Only they are encoded.
+
+        A photo that is an example under another label is left out of both classes, or with
+        `relabel`, moves to the new one.
+        """
+        images = labelled_images(support, labels, "the added set")
+        added = self._reader.examples(images, support, tokens=self._pretrained)
+        if added.encoded.tokens is not None and not self._has_tokens:
+            warnings.warn(
+                f"{self._file} was saved by an earlier release without its examples' tokens, so "
+                "small details can't vote, and classes that look alike may get far fewer right. "
+                "Build the classifier again from all of its photos",
+                stacklevel=2,
+            )
+        names: list[object] = [entry for entry, _ in images]
+        if present := self._examples.giving_way_to(added) if relabel else self._examples:
+            names[:0] = [photo.path or "an earlier example" for photo in present.photos]
+            added = present.joined(added)
+        self._use(added.without_copies(names).in_fixed_order())
 
     def remove(self, *labels: Any) -> None:
         """Forget these classes."""
         self._use(self._examples.without_classes(labels))
 
-    def check(self) -> Check:
-        """How well the examples tell their classes apart, when each is left out in turn."""
-        self._settle()
-        return check_examples(self._examples, self._scorer)
+    def check(self, labelled: Labelled | None = None, labels: Iterable[Any] | None = None) -> Check:
+        """How many labelled photos get their own label. They take the forms of a support set.
 
-    def save(self, path: str | os.PathLike[str], *, thumbnails: bool = False) -> None:
+        Without them, each example is left out in turn, which can't show how new photos will do.
+        """
+        self._require_two_classes("can't check the labels")
+        self._settle()
+        if labelled is None:
+            return check_examples(self._examples, self._scorer)
+        labelled_photos = self._held_out(labelled, labels, tokens=self._scorer.votes is not None)
+        return check_photos(labelled_photos, self._examples, self._scorer)
+
+    def calibrate(self, labelled: Labelled, labels: Iterable[Any] | None = None) -> None:
+        """Fit `probability` and `known` to labelled photos like those that will be asked about.
+
+        No best class changes. The photos' features are kept and saved, so the fit follows later
+        changes of the examples. Another call replaces them.
+        """
+        self._require_two_classes("can't calibrate")
+        labelled_photos = self._held_out(labelled, labels, tokens=self._has_tokens)
+        if (count := len(labelled_photos.photos)) < FEWEST_TESTS:
+            raise InputError(
+                f"calibrating needs at least {FEWEST_TESTS} labelled photos that are no examples, "
+                f"got {count}; five of each class do well"
+            )
+        if near_copies := held_out.count_near_copies(labelled_photos, self._examples):
+            warnings.warn(
+                f"{near_copies} of the {count} labelled photos are near copies of an example, so "
+                "the probabilities may be too high for photos that aren't",
+                stacklevel=2,
+            )
+        self._calibration = Calibration(labelled_photos)
+
+    def save(self, path: str | os.PathLike[str], *, thumbnails: bool | None = None) -> None:
         """Write one file, from which `load` makes this classifier without its images or run.
 
-        The file holds no pixels unless `thumbnails` is set, and no path above a class's folder.
+        It holds the photos' features, from which blurry pictures of them can be made, and the
+        examples' names from the class's folder down. `thumbnails` adds small JPEGs. By default a
+        new file gets none, and this classifier's own file keeps those that it has.
         """
-        model = self._model
+        model, file = self._model, user_path(path)
+        if thumbnails is None:
+            thumbnails = file.resolve() in self._files_with_thumbnails
         if not thumbnails and model.feature_shape == (3, model.image_size, model.image_size):
             raise InputError(
                 "this model compares whole images, so the file would hold the examples' pixels; "
@@ -167,8 +229,13 @@ class Classifier:
             examples=self._examples,
             half=self._reader.half,
             spread=self._scorer.spread,
+            calibration=self._fitted_calibration(),
         )
-        stored.write(user_path(path), content, thumbnails)
+        stored.write(file, content, thumbnails)
+        if thumbnails:
+            self._files_with_thumbnails.add(file.resolve())
+        else:
+            self._files_with_thumbnails.discard(file.resolve())
 
     @classmethod
     def load(
@@ -188,15 +255,23 @@ class Classifier:
         self._pretrained = content.weights is None
         self._backend, self._file, self._saved_spread = backend, file.absolute(), content.spread
         self._reader = Reader(self._model, half and content.half, progress)
+        self._saved_photos, self._calibration = frozenset(content.examples.photos), None
+        has_thumbnails = any(photo.thumbnail for photo in content.examples.photos)
+        self._files_with_thumbnails = {file.resolve()} if has_thumbnails else set()
         self._use(self._reader.placed(content.examples))
+        if content.calibration is not None:
+            labelled, confidence = content.calibration
+            self._calibration = Calibration(self._reader.placed(labelled), confidence)
         return self
 
     def _use(self, examples: Examples) -> None:
-        ways = len(examples.classes)
+        self._calibration = held_out.after_a_change(self._calibration, examples)
+        ways, count = len(examples.classes), len(examples.labels)
         self._scorer = Scorer(
-            Method() if self._pretrained else trained_method(self._model, ways),
+            Method() if self._pretrained else trained_method(self._model, ways, count),
             examples.encoded,
             examples.labels,
+            order=examples.by_label(),
             batch=self._reader.batch_size,
             backend=self._backend,
             progress=lambda folds, name: self._reader.bar(name, "part", iterable=folds, delay=1),
@@ -204,38 +279,64 @@ class Classifier:
         self._examples, self.classes, self._is_settled = examples, examples.classes, False
 
     def _settle(self) -> None:
-        """Choose the blend, and drop the tokens if it doesn't use them.
+        """Measure the spread, if the examples are too few to do without it.
 
         This waits for the first answer or save, so that the examples may arrive in parts.
         """
         if self._is_settled:
             return
-        scorer = self._scorer
-        if scorer.votes is None:
-            self._examples = replace(self._examples, encoded=scorer.support)
-        if self._pretrained and loading.is_default(self._model) and not scorer.has_enough_tests:
-            scorer.spread = self._saved_spread or self._measure_spread()
+        is_default = self._pretrained and loading.is_default(self._model)
+        if is_default and not self._scorer.has_enough_tests:
+            self._scorer.spread = self._spread()
         self._is_settled = True
+
+    def _spread(self) -> float | None:
+        """The mean over all examples. A file's examples have no pixels, but the file has theirs."""
+        ordered = [self._examples.photos[row] for row in self._examples.by_label().tolist()]
+        if self._saved_spread is None:
+            return self._measure_spread(ordered)
+        new = [photo for photo in ordered if photo not in self._saved_photos]
+        measured = self._measure_spread(new) or self._saved_spread
+        return self._saved_spread + (measured - self._saved_spread) * len(new) / len(ordered)
+
+    def _held_out(self, labelled: Labelled, labels: Iterable[Any] | None, tokens: bool) -> Examples:
+        listed = labelled_images(labelled, labels, "the labelled set")
+        images = held_out.under_known_labels(listed, self.classes)
+        encoded = self._reader.examples(images, labelled, tokens, bar="labelled")
+        distinct = encoded.without_copies([entry for entry, _ in images])
+        return held_out.without_examples(distinct, self._examples)
+
+    def _fitted_calibration(self) -> Calibration | None:
+        if self._calibration is not None and self._calibration.confidence is None:
+            labelled = self._calibration.photos
+            confidence = self._scorer.confidence_from(labelled.encoded, labelled.labels)
+            self._calibration = Calibration(labelled, confidence)
+        return self._calibration
+
+    def _confidence(self) -> Confidence | None:
+        calibration = self._fitted_calibration()
+        return self._scorer.confidence if calibration is None else calibration.confidence
 
     def _half_is_harmless(self, images: Sequence[LabelledImage]) -> bool:
         sample = _some(images, encoding.TRIED_IN_HALF)
         pixels = [photos.read(entry, self._model.image_size) for entry, _ in sample]
         return encoding.half_is_harmless(self._model, torch.stack(pixels))
 
-    def _measure_spread(self) -> float | None:
-        sample = _some(self._examples.photos, encoding.ALTERED_COPIES)
+    def _measure_spread(self, examples: Sequence[ExamplePhoto]) -> float | None:
+        sample = _some(examples, encoding.ALTERED_COPIES)
         found = (photo.pixels(self._model.image_size) for photo in sample)
         pixels = [image for image in found if image is not None]
         return encoding.spread(self._model, pixels, self._reader.half) if pixels else None
 
+    def _require_two_classes(self, refusal: str) -> None:
+        if len(self.classes) < 2:
+            raise InputError(f"{refusal}: {ONE_CLASS}")
+
     def _check_request(self, top: int, unknown: bool) -> None:
         if top < 1:
             raise InputError(f"top must be at least 1, got {top}")
-        if unknown and len(self.classes) < 2:
-            raise InputError(
-                "unknown needs two classes or more, to learn how alike different classes are; "
-                "add a class of other things"
-            )
+        if unknown:
+            self._require_two_classes("can't tell what is unknown")
         if unknown and None in self.classes:
             raise InputError("with unknown the label None means no class, so rename the class None")
         if unknown and not self.has_probabilities:
@@ -244,7 +345,7 @@ class Classifier:
     def _answer(
         self, sources: Sequence[object], encoded: Encoded, top: int, unknown: bool
     ) -> Iterator[Prediction]:
-        scored, confidence = self._scorer(encoded), self._scorer.confidence
+        scored, confidence = self._scorer(encoded), self._confidence()
         scores = self._model.scores(scored.logits)
         chances = confidence.chances(scored, unknown) if confidence else None
         # By logit: a sigmoid in float32 rounds every confident score to 1.
@@ -256,7 +357,7 @@ class Classifier:
             if chances is not None:
                 label = None if chances.unlabelled[p] else label
                 probabilities = chances.probabilities[p, numbers].tolist()
-                known = None if chances.known is None else chances.known[p].item()
+                known = chances.known[p].item()
             yield Prediction(
                 path=source if isinstance(source, Path) else None,
                 label=label,
@@ -273,7 +374,7 @@ class Classifier:
         """Batches of these single images, each batch with its encoding."""
         for sources, pixels in self._reader.batches(images, "queries", on_error):
             self._settle()  # a stream may outlive a change of the examples
-            yield sources, self._reader.encode(pixels, self._has_tokens)
+            yield sources, self._reader.encode(pixels, tokens=self._scorer.votes is not None)
 
     @property
     def _has_tokens(self) -> bool:

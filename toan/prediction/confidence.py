@@ -1,7 +1,7 @@
-"""Probabilities from logits, calibrated on examples that were left out in turn."""
+"""Probabilities from logits, calibrated on labelled photos or on examples left out in turn."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 STRANGERS = 0.2  # the share of photos that are taken to be of none of the classes
+MOST_UNLABELLED = 0.05  # the share of a user's labelled photos that may be taken for strangers
 
 # Priors, as (mean, standard deviation), which count for less the more examples there are. They
 # were chosen on CUB's and Cars' training and validation classes.
@@ -30,8 +31,8 @@ class Scores(NamedTuple):
 
 class Chances(NamedTuple):
     probabilities: Tensor  # [P, C]
-    known: Tensor | None  # [P], the probability of being of any of the classes
-    unlabelled: Tensor  # [P], True where a stranger is likelier than the best class
+    known: Tensor  # [P], the probability of being of any of the classes
+    unlabelled: Tensor  # [P], True where the photo is taken for a stranger
 
 
 @dataclass(frozen=True)
@@ -39,28 +40,48 @@ class Confidence:
     """A factor for the logits of a softmax, and a logistic curve on the best likeness."""
 
     sharpness: float
-    threshold: float | None  # None with one class, where no example can act as a stranger
+    threshold: float
     slope: float
+    least_margin: float = 0.0  # for a label. At 0, a stranger is as likely as the best class
 
     def chances(self, scores: Scores, unknown: bool) -> Chances:
         """With `unknown`, a photo may be a stranger; otherwise it is of one of the classes."""
-        probabilities = (self.sharpness * scores.logits.double()).softmax(1)
-        unlabelled = torch.zeros(len(probabilities), dtype=torch.bool)
-        if self.threshold is None:
-            return Chances(probabilities, None, unlabelled)
+        probabilities, known = (
+            self._among_classes(scores),
+            self._log_odds_of_known(scores).sigmoid(),
+        )
+        if not unknown:
+            return Chances(probabilities, known, torch.zeros(len(known), dtype=torch.bool))
+        unlabelled = self._margins(scores) < self.least_margin
+        return Chances(probabilities * known[:, None], known, unlabelled)
+
+    def sparing(self, members: Scores) -> "Confidence":
+        """With a margin so low that `unknown` leaves few photos like these unlabelled.
+
+        Where strangers look like members, a margin of 0 gives up a fifth of the members.
+        """
+        margins = self._margins(members)
+        # A new photo falls below the k-th least of n margins with the probability k / (n + 1).
+        k = max(1, int(MOST_UNLABELLED * (len(margins) + 1)))
+        return replace(self, least_margin=min(0.0, margins.kthvalue(k).values.item()))
+
+    def _margins(self, scores: Scores) -> Tensor:
+        """The log of the odds of the best class against a stranger: [P]."""
+        return self._log_odds_of_known(scores) + self._among_classes(scores).amax(1).log()
+
+    def _among_classes(self, scores: Scores) -> Tensor:
+        return (self.sharpness * scores.logits.double()).softmax(1)
+
+    def _log_odds_of_known(self, scores: Scores) -> Tensor:
         evidence = self.slope * (scores.likeness.double().amax(1) - self.threshold)
-        known = (evidence + math.log((1 - STRANGERS) / STRANGERS)).sigmoid()
-        if unknown:
-            probabilities = probabilities * known[:, None]
-            unlabelled = probabilities.amax(1) < 1 - known
-        return Chances(probabilities, known, unlabelled)
+        return evidence + math.log((1 - STRANGERS) / STRANGERS)
 
 
 def calibrate(left_out: Scores, truth: Tensor, perfect: float, sharpness: float) -> Confidence:
     """Each setting is its posterior mean.
 
     Args:
-        left_out: the scores of examples that the scorer didn't see. An example whose class had no
+        left_out: the scores of photos that the scorer didn't see. An example whose class had no
             other has NaN for that class, and acts only as a stranger.
         truth: their classes.
         perfect: the likeness of a photo to a class whose only example is that photo.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import math
 import os
+import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -72,8 +74,43 @@ class Examples:
             tuple(classes),
             torch.cat([self.labels, renumbered]),
             concatenated([self.encoded, other.encoded]),
-            [*self._photos_with_digests_from(other), *other.photos],
+            [*self.photos_with_digests_from(other), *other.photos],
         )
+
+    def giving_way_to(self, other: Examples) -> Examples | None:
+        """Without the photos that `other` has under another label. None if none are left."""
+        new_keys = {
+            photo.digest: label_key(other.classes[number])
+            for photo, number in zip(other.photos, other.labels.tolist(), strict=True)
+        }
+        keys = [label_key(self.classes[number]) for number in self.labels.tolist()]
+        photos = enumerate(self.photos_with_digests_from(other))
+        kept = [row for row, photo in photos if new_keys.get(photo.digest, keys[row]) == keys[row]]
+        left = {*(keys[row] for row in kept), *new_keys.values()}
+        if emptied := [label for label in self.classes if label_key(label) not in left]:
+            warnings.warn(f"removed {name_some(emptied)}, which has no example left", stacklevel=3)
+        return self._only(kept) if kept else None
+
+    def in_fixed_order(self) -> Examples:
+        """By class, and within a class by digest, so that the order of arrival leaves no trace."""
+        numbers = self.labels.tolist()
+        keys = [(n, photo.digest or b"") for n, photo in zip(numbers, self.photos, strict=True)]
+        return self.rows(sorted(range(len(keys)), key=keys.__getitem__))
+
+    def by_label(self) -> Tensor:
+        """The examples' numbers [S], by their labels and not by the order of `classes`."""
+
+        def key(number: int) -> tuple[float, str]:
+            label = self.classes[number]
+            return label if isinstance(label, int | float) else math.inf, str(label)
+
+        ranks = torch.tensor(sorted(range(len(self.classes)), key=key)).argsort()
+        return ranks[self.labels.cpu()].argsort(stable=True)
+
+    def rows(self, rows: list[int]) -> Examples:
+        """These examples, with all of `classes`."""
+        photos = [self.photos[row] for row in rows]
+        return Examples(self.classes, self.labels[rows], self.encoded.rows(rows), photos)
 
     def without_copies(self, names: Sequence[object]) -> Examples:
         """Each photo counts once. `names` has the words for each example in the warning."""
@@ -103,16 +140,12 @@ class Examples:
 
     def _only(self, kept: Iterable[int]) -> Examples:
         """These examples, and the classes that have any of them."""
-        rows = self.labels.new_tensor(list(kept))
-        present, labels = self.labels[rows].unique(return_inverse=True)
-        return Examples(
-            tuple(self.classes[number] for number in present.tolist()),
-            labels,
-            self.encoded.rows(rows),
-            [self.photos[row] for row in rows.tolist()],
-        )
+        some = self.rows(list(kept))
+        present, labels = some.labels.unique(return_inverse=True)
+        classes = tuple(self.classes[number] for number in present.tolist())
+        return replace(some, classes=classes, labels=labels)
 
-    def _photos_with_digests_from(self, other: Examples) -> list[ExamplePhoto]:
+    def photos_with_digests_from(self, other: Examples) -> list[ExamplePhoto]:
         """An example of format 1 has no digest, so its copies are known by their features."""
         photos = list(self.photos)
         unknown = [number for number, photo in enumerate(photos) if photo.digest is None]

@@ -36,26 +36,28 @@ def layouts_of(images: Tensor) -> Tensor:
 
 
 @without_autocast()
-def group_near_copies(examples: Encoded, labels: Tensor) -> Tensor:
+def group_near_copies(examples: Encoded, labels: Tensor, order: Tensor | None = None) -> Tensor:
     """For each example, the number of the first example of its group: [S].
 
     A group lies within one class. Near copies of near copies join it, as the frames of a video do.
+    Among very many examples, the rivals are taken evenly from `order`, a permutation of them.
     """
     vectors, labels = directions(examples.features), labels.cpu()
     layouts = examples.layouts
     if layouts is None:  # the features decide alone
         layouts = torch.zeros(len(labels), LAYOUT_BITS, dtype=torch.bool)
     layouts = layouts.cpu()
-    reach = (SHARE_OF_RIVAL * _rival_distances(vectors, labels)).clamp_max(FURTHEST)
+    order = torch.arange(len(labels)) if order is None else order
+    reach = (SHARE_OF_RIVAL * _rival_distances(vectors, labels, order)).clamp_max(FURTHEST)
     groups = torch.arange(len(labels))
     for members in labels.argsort(stable=True).split(labels.bincount().tolist()):
         groups[members] = members[_connect(vectors[members], reach[members], layouts[members])]
     return groups
 
 
-def _rival_distances(vectors: Tensor, labels: Tensor) -> Tensor:
+def _rival_distances(vectors: Tensor, labels: Tensor, order: Tensor) -> Tensor:
     count = min(RIVALS, len(labels))
-    rivals = torch.arange(count) * len(labels) // count
+    rivals = order[torch.arange(count) * len(labels) // count]
     distances = torch.empty_like(vectors[:, 0])
     for rows in torch.arange(len(labels)).split(RIVALS):
         cosines = vectors[rows] @ vectors[rivals].T

@@ -3,7 +3,7 @@
 import os
 import random
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -132,6 +132,16 @@ def label_key(label: Any) -> Hashable:
     if isinstance(label, dict):
         return dict, frozenset((key, label_key(value)) for key, value in label.items())
     return label if isinstance(label, Hashable) else _Unhashable(label)
+
+
+def class_named(classes: Sequence[Any]) -> Callable[[Any], Any]:
+    """A function from a name to its class, or to the name itself if there is none.
+
+    A class from Python may be a number, which a folder's name or a command gives as text.
+    """
+    by_text = {label_key(str(label)): label for label in classes}
+    by_name = by_text | {label_key(label): label for label in classes}
+    return lambda name: by_name.get(label_key(name), name)
 
 
 @dataclass(frozen=True)

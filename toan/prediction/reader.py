@@ -49,13 +49,15 @@ class Reader:
     def encode(self, pixels: Tensor, tokens: bool) -> Encoded:
         return encoding.encode(self.model, pixels, tokens=tokens, half=self.half)
 
-    def examples(self, images: Sequence[LabelledImage], source: object, tokens: bool) -> Examples:
+    def examples(
+        self, images: Sequence[LabelledImage], source: object, tokens: bool, bar: str = "support"
+    ) -> Examples:
         """Encode `images`, which were listed from `source`. Copies are still among them."""
         numbers, classes = photos.numbered("the support set", (label for _, label in images))
         folder = user_path(source) if isinstance(source, str | os.PathLike) else None
         encoded = None
         origins: list[ExamplePhoto] = []
-        for entries, batch in self.batches([entry for entry, _ in images], "support"):
+        for entries, batch in self.batches([entry for entry, _ in images], bar):
             some = self.encode(batch, tokens)
             if encoded is None:
                 encoded = self._blank(len(images), like=some)

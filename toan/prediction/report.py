@@ -13,6 +13,7 @@ from toan.prediction.classifier import Prediction
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 DIGITS = 6
 UNKNOWN = "(unknown)"
+TEST_ON_PHOTOS = "To test on other photos, give --check a folder of their class folders."
 
 
 def printable(name: object) -> str:
@@ -73,28 +74,42 @@ def json_lines(predictions: Iterable[Prediction]) -> Iterator[str]:
 
 
 def check_lines(check: Check) -> Iterator[str]:
-    if check.accuracy is None:
-        yield "No example can be left out: every class has only one, or near copies of one."
-        return
     tested = sum(count for *_, count in check.classes)
-    yield (
-        f"Left out in turn, {tested - len(check.mistakes)} of {tested} examples get their own "
-        f"label ({check.accuracy:.0%})."
-    )
-    if check.near_copies:
-        yield f"{check.near_copies} are near copies of another, and were left out with it."
+    right = f"{tested - len(check.mistakes)} of {tested}"
+    if check.accuracy is None:
+        yield (
+            "This measures the examples against each other, and none can be left out: every class "
+            "has only one, or near copies of one."
+        )
+        yield TEST_ON_PHOTOS
+    elif check.left_out:
+        yield (
+            f"This measures the examples against each other: left out in turn, {right} get their "
+            f"own label ({check.accuracy:.0%})."
+        )
+        yield f"New photos may do far worse. {TEST_ON_PHOTOS}"
+        if check.near_copies:
+            yield f"{check.near_copies} are near copies of another, and were left out with it."
+    else:
+        yield f"{right} labelled photos get their own label ({check.accuracy:.0%})."
+        if check.near_copies:
+            yield f"{check.near_copies} are near copies of an example, which flatters this figure."
+    if check.accuracy is None:
+        return
     if check.votes:
         yield "Small details tell these classes apart, so the parts of each photo vote."
     worst_first = sorted(check.classes, key=lambda row: row[1] / row[2] if row[2] else math.inf)
-    right = [(name, f"{n} of {of}" if of else "only one example") for name, n, of in worst_first]
-    yield from _table(("class", "right"), right)
+    untested = "only one example" if check.left_out else "no photos"
+    rows = [(name, f"{n} of {of}" if of else untested) for name, n, of in worst_first]
+    yield from _table(("class", "right"), rows)
     yield from _table(("confused", "with", "mistakes"), check.confused)
-    yield from _table(("example", "of", "taken for"), check.mistakes)
+    yield from _table(("example" if check.left_out else "photo", "of", "taken for"), check.mistakes)
 
 
 def check_json(check: Check) -> Iterator[str]:
     content = {
         "accuracy": _rounded(check.accuracy),
+        "left_out": check.left_out,
         "near_copies": check.near_copies,
         "votes": check.votes,
         "classes": [{"label": name, "right": n, "tested": of} for name, n, of in check.classes],

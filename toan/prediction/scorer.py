@@ -67,6 +67,7 @@ class Scorer:
     """Scores queries against fixed examples. Each setting is fitted when it is first needed.
 
     Args:
+        order: the examples' numbers, class by class, in which they are dealt out and sampled.
         batch: the queries whose tokens vote at a time.
     """
 
@@ -76,6 +77,7 @@ class Scorer:
         support: Encoded,
         labels: Tensor,
         *,
+        order: Tensor | None = None,
         batch: int = 8,
         backend: Backend = "auto",
         progress: Progress = lambda folds, name: folds,
@@ -85,6 +87,7 @@ class Scorer:
         self.spread: float | None = None
         self._method, self._labels, self._classes = method, labels, labels.cpu()
         self._batch, self._backend, self._progress = batch, backend, progress
+        self._order = self._classes.argsort(stable=True) if order is None else order
         self._ways = int(self._classes.max()) + 1
         self.pooled = method.fit(support.features, labels, self._ways)
 
@@ -93,24 +96,31 @@ class Scorer:
         tally = self._tally(self.votes, query, pooled) if self.votes else None
         return blend(pooled, tally, self.vote_weight)
 
+    def in_batches(self, query: Encoded, name: str) -> Scores:
+        """As a call, for any number of queries."""
+        parts = torch.arange(len(query.features)).split(self._batch)
+        scores = [self(query.rows(parts[n])) for n in self._progress(range(len(parts)), name)]
+        return Scores(*map(torch.cat, zip(*scores, strict=True)))
+
     @cached_property
     def groups(self) -> Tensor:
         """For each example, the number of the first of its near copies: [S]."""
-        return group_near_copies(self.support, self._classes)
+        return group_near_copies(self.support, self._classes, self._order)
 
     @cached_property
     def has_enough_tests(self) -> bool:
         """Whether enough examples can be left out to calibrate the probabilities."""
         tests = int(self._testable[self._firsts].sum())
-        return self._ways == 1 or tests >= min(FEWEST_TESTS, self._ways)
+        return tests >= min(FEWEST_TESTS, self._ways)
 
     @property
     def has_probabilities(self) -> bool:
-        return self.has_enough_tests or bool(self.spread)
+        """False with one class, where nothing shows what a photo of another thing is like."""
+        return self._ways > 1 and (self.has_enough_tests or bool(self.spread))
 
     @cached_property
     def vote_weight(self) -> float:
-        """The weight that labels the left-out examples best. At 0 the tokens are dropped."""
+        """The weight that labels the left-out examples best."""
         weight = 0.0
         if self.support.tokens is not None and self._ways > 1 and self._testable.any():
             trial = self._voting_trial
@@ -122,8 +132,6 @@ class Scorer:
                 return fit.log_likelihood - (VOTE_PENALTY if weight else 0)
 
             weight = max((0.0, *VOTE_WEIGHTS), key=merit)
-        if weight == 0:
-            self.support = self.support.without_tokens()
         return weight
 
     @cached_property
@@ -134,28 +142,29 @@ class Scorer:
     @cached_property
     def confidence(self) -> Confidence | None:
         """None where nothing tells how often the labels are right."""
-        if self._ways == 1:
-            return Confidence(1.0, None, 0.0)
         if not self.has_probabilities:
             return None
         sharpness = self._method.sharpness
         if self.spread and not self.has_enough_tests:
             sharpness = SHARPNESS_BY_SPREAD / max(self.spread, LEAST_SPREAD)
-        perfect = self._self_match()
         if self.votes:
             trial = self._voting_trial
-            perfect += MATCH_SCALE
         else:
             numbers = self._sample(self._method.most_calibrated)
             trial = _joined(self.left_out(numbers, None, "calibrating"))
         scores = blend(trial.pooled, trial.tally, self.vote_weight)
-        return confidence.calibrate(scores, self._classes[trial.numbers], perfect, sharpness)
+        return confidence.calibrate(scores, self._classes[trial.numbers], self._perfect, sharpness)
+
+    def confidence_from(self, photos: Encoded, truth: Tensor) -> Confidence:
+        """Fitted to labelled photos that are no examples."""
+        scores = self.in_batches(photos, "calibrating")
+        fitted = confidence.calibrate(scores, truth.cpu(), self._perfect, self._method.sharpness)
+        return fitted.sparing(scores)
 
     def labels_when_left_out(self) -> dict[int, int]:
         """The class that each example gets without its near copies, if its own has any others."""
-        everyone = self._classes.argsort(stable=True)
         answers: dict[int, int] = {}
-        for numbers, pooled, tally in self.left_out(everyone, self.votes, "checking"):
+        for numbers, pooled, tally in self.left_out(self._order, self.votes, "checking"):
             logits, tested = blend(pooled, tally, self.vote_weight).logits, was_tested(pooled)
             labels = logits[tested].argmax(1)
             answers.update(zip(numbers[tested].tolist(), labels.tolist(), strict=True))
@@ -190,8 +199,7 @@ class Scorer:
     @cached_property
     def _firsts(self) -> Tensor:
         """The first example of each group, sorted by class."""
-        firsts = self.groups.unique()
-        return firsts[self._classes[firsts].argsort(stable=True)]
+        return self._order[self.groups[self._order] == self._order]
 
     @cached_property
     def _testable(self) -> Tensor:
@@ -222,11 +230,14 @@ class Scorer:
             tallies.append(Tally(evidence[:count], match[:count]))
         return Tally(*map(torch.cat, zip(*tallies, strict=True)))
 
-    def _self_match(self) -> float:
-        """The pooled logit of a photo that is its class's only example."""
-        classes = self._labels.unique()[:SELF_MATCHES]
-        firsts = self.support.features[(self._labels == classes[:, None]).byte().argmax(1)]
-        return self._method.fit(firsts, classes, len(classes))(firsts).diagonal().mean().item()
+    @cached_property
+    def _perfect(self) -> float:
+        """The likeness of a photo to a class whose only example is that photo."""
+        _, shots = self._classes[self._order].unique_consecutive(return_counts=True)
+        firsts = self.support.features[self._order[shots.cumsum(0) - shots][:SELF_MATCHES]]
+        classes = torch.arange(len(firsts), device=self._labels.device)
+        pooled = self._method.fit(firsts, classes, len(classes))(firsts).diagonal().mean().item()
+        return pooled + (MATCH_SCALE if self.votes else 0)
 
 
 def batches(total: int, size: int, padded: bool) -> Iterator[tuple[Tensor, int]]:

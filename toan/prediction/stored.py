@@ -1,11 +1,20 @@
 """The saved classifier: one safetensors file. Nothing is unpickled.
 
-Only examples are stored: all that is fitted to them is fitted on loading. `toan.runs.formats`
-upgrades older files, and docs/prediction.md lists the contents.
+All that is fitted to the examples alone is fitted on loading. `toan.runs.formats` upgrades older
+files. The tensors have a row for each example:
+
+    features, labels    its encoding, and its place in the classes
+    tokens              of a pretrained backbone. Release 0.2.0 left them out unless they voted
+    layouts             bits of coarse light and dark, by which near copies are known
+    thumbnails          JPEGs, end to end, with their `thumbnail_ends`; only if they were asked for
+
+Beside them stand `calibration.*`, the features, labels and tokens of the calibration's photos, and
+`model.*`, a trained model's weights. The rest is JSON, in the metadata.
 """
 
 import json
 import math
+from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,12 +27,15 @@ from toan import runs
 from toan.data.entries import DIGEST_BYTES
 from toan.errors import InputError
 from toan.models.options import LITERALS
+from toan.prediction.confidence import Confidence
 from toan.prediction.encoded import Encoded
 from toan.prediction.examples import ExamplePhoto, Examples
+from toan.prediction.held_out import Calibration
 from toan.prediction.near_copies import LAYOUT_BITS, LAYOUT_SIDE, layouts_of
 from toan.runs import formats
 
 WEIGHTS = "model."  # the start of their names
+CALIBRATION = "calibration."
 
 
 class Stored(NamedTuple):
@@ -33,6 +45,7 @@ class Stored(NamedTuple):
     examples: Examples
     half: bool  # whether photos may be encoded in half precision
     spread: float | None  # of `encoding.spread`, if the examples were too few to do without it
+    calibration: Calibration | None = None  # a fitted one, to spare scoring its photos on loading
 
 
 def write(path: Path, stored: Stored, thumbnails: bool) -> None:
@@ -61,11 +74,22 @@ def write(path: Path, stored: Stored, thumbnails: bool) -> None:
         "record": stored.record | {"model": config},
         "classes": examples.classes,
         "names": [photo.name for photo in photos],
-        "digests": [photo.digest.hex() if photo.digest else None for photo in photos],
+        "digests": _hex_digests(examples),
         "half": stored.half,
         "spread": stored.spread,
     }
+    if stored.calibration is not None:
+        labelled, confidence = stored.calibration
+        assert confidence is not None
+        features, tokens, _ = labelled.encoded
+        parts = {"features": features, "labels": labelled.labels, "tokens": tokens}
+        tensors |= {CALIBRATION + name: part for name, part in parts.items() if part is not None}
+        notes["calibration"] = {"digests": _hex_digests(labelled), "fit": asdict(confidence)}
     runs.write_tensors(path, tensors, notes)
+
+
+def _hex_digests(examples: Examples) -> list[str | None]:
+    return [photo.digest.hex() if photo.digest else None for photo in examples.photos]
 
 
 def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +130,11 @@ def read(path: Path) -> Stored:
 def _unpack(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Stored:
     names, digests, spread = notes["names"], notes["digests"], notes["spread"]
     jpegs = _thumbnails(tensors) if "thumbnails" in tensors else [None] * len(names)
-    _check_rows(tensors, notes, names, digests, jpegs)
+    if not notes["classes"] or tensors["labels"].unique().tolist() != list(
+        range(len(notes["classes"]))
+    ):
+        raise ValueError("its labels don't match its classes")
+    _check_rows(tensors, names, digests, jpegs)
     if spread is not None and not 0 < spread < math.inf:
         raise ValueError(f"its spread is {spread}")
     for name in filter(None, names):
@@ -123,14 +151,32 @@ def _unpack(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Stored:
         if len(readable) == len(photos):
             tensors = tensors | {"layouts": layouts_of(torch.stack(readable))}
     examples, weights = _examples(tensors, notes, photos), _weights(tensors, notes)
+    calibration = _calibration(tensors, notes)
     record, half = dict(notes["record"]), bool(notes["half"])
-    return Stored(dict(notes["model"]), weights, record, examples, half, spread)
+    return Stored(dict(notes["model"]), weights, record, examples, half, spread, calibration)
 
 
-def _check_rows(tensors: dict[str, Tensor], notes: dict[str, Any], *lists: list[Any]) -> None:
+def _calibration(tensors: dict[str, Tensor], notes: dict[str, Any]) -> Calibration | None:
+    if "calibration" not in notes:
+        return None
+    own = {k.removeprefix(CALIBRATION): v for k, v in tensors.items() if k.startswith(CALIBRATION)}
+    digests, fit = notes["calibration"]["digests"], notes["calibration"]["fit"]
+    _check_rows(own, digests)
+    if not digests or not set(own["labels"].tolist()) <= set(range(len(notes["classes"]))):
+        raise ValueError("its calibration's labels don't match its classes")
+    for name in {"features", "tokens"} & tensors.keys():
+        if (own[name].shape[1:], own[name].dtype) != (tensors[name].shape[1:], tensors[name].dtype):
+            raise ValueError(f"its calibration's {name} are unlike its examples'")
+    confidence = Confidence(fit["sharpness"], fit["threshold"], fit["slope"], fit["least_margin"])
+    is_finite = all(map(math.isfinite, asdict(confidence).values()))
+    if not (is_finite and confidence.sharpness > 0 and confidence.slope > 0):
+        raise ValueError(f"its calibration is {fit}")
+    photos = [ExamplePhoto(None, None, _digest(digest), None) for digest in digests]
+    return Calibration(_examples(own, notes, photos), confidence)
+
+
+def _check_rows(tensors: dict[str, Tensor], *lists: list[Any]) -> None:
     labels, features, tokens = tensors["labels"], tensors["features"], tensors.get("tokens")
-    if not labels.numel() or labels.unique().tolist() != list(range(len(notes["classes"]))):
-        raise ValueError("its labels don't match its classes")
     counts = {labels.shape, features.shape[:1], *((len(values),) for values in lists)}
     if len(counts) > 1 or (tokens is not None and tokens.shape[:1] != labels.shape):
         raise ValueError("its labels, features and photos differ in number")

@@ -24,6 +24,7 @@ RESNET, DINOV2_BASE = "timm:resnet18.a1_in1k", "timm:vit_base_patch14_reg4_dinov
 SHOTS = {"1 to 5": (1, 5), "1": (1, 1), "2": (2, 2), "3": (3, 3), "5": (5, 5)}
 WAYS, DRAWS, FEW_DRAWS = 20, 20, 10
 WITH_COPIES = 2  # the first photos of each class, of which changed copies are encoded too
+LABELLED = 5  # queries of each class on which a classifier is calibrated
 
 Task = tuple[Scorer, Encoded, Tensor]
 
@@ -34,13 +35,15 @@ def tasks(
     count: int,
     ways: int = WAYS,
     shots: tuple[int, int] = (1, 5),
-    method: Method = Method(),  # noqa: B008, it is frozen
+    model: str | None = None,
 ) -> Iterator[Task]:
+    """`model` names a trained model. Without one, the features are a pretrained backbone's."""
     # The groceries' examples and queries must stay in their own photo sets.
     shuffled = EXAMPLES if subject == "groceries" else EXAMPLES + QUERIES
     photos = draws.flattened(encoded)
     for seed in range(count):
         drawn = draws.draw(encoded.features.shape[:2], seed, ways, shots, shuffled)
+        method = trained_method(opened(model), ways, len(drawn.labels)) if model else Method()
         scorer = Scorer(method, photos.rows(drawn.support), drawn.labels)
         yield scorer, photos.rows(drawn.query), drawn.truth
 
@@ -142,6 +145,38 @@ def bursts(store: Store) -> dict[str, Any]:
     return result
 
 
+def on_white(images: Tensor) -> Tensor:
+    """What a catalogue might show: the middle of each photo, smaller, on white."""
+    middle = F.interpolate(images[..., 32:-32, 48:-48], (150, 100), mode="bilinear", antialias=True)
+    return F.pad(middle, (62, 62, 37, 37), value=1.0)
+
+
+def calibrated(store: Store) -> dict[str, Any]:
+    """Groceries, before and after calibrating on 5 queries of each class. The other 3 test it."""
+    encoded = store.encoded("groceries")
+    photos, size = draws.flattened(encoded), encoded.features.shape[:2]
+    pictures = draws.flattened(store.encoded("groceries", count=1, change=on_white))
+    result = {}
+    for name in ("1 to 5", "1 on white"):
+        before, after = [], []
+        for seed in range(DRAWS):
+            if name in SHOTS:
+                drawn = draws.draw(size, seed, WAYS, SHOTS[name], EXAMPLES)
+                support = photos.rows(drawn.support)
+            else:
+                drawn = draws.draw(size, seed, WAYS, SHOTS["1"], EXAMPLES)
+                support = pictures.rows(drawn.support // size[1])
+            plain, fitted = (Scorer(Method(), support, drawn.labels) for _ in range(2))
+            plain.has_enough_tests = True  # with one shot, the prior alone then decides
+            labelled, rest = draws.divided(drawn.truth, LABELLED, seed)
+            query = photos.rows(drawn.query)
+            fitted.confidence = fitted.confidence_from(query.rows(labelled), drawn.truth[labelled])
+            before.append((plain, query.rows(rest), drawn.truth[rest]))
+            after.append((fitted, query.rows(rest), drawn.truth[rest]))
+        result |= {f"{name}, before": draws.trust(before), f"{name}, after": draws.trust(after)}
+    return result
+
+
 def rounding(store: Store) -> dict[str, Any]:
     """bfloat16 against float32, on a CPU that has both: all groceries, with three examples each."""
     if not encoding.has_native_bfloat16(torch.device("cpu")):
@@ -174,14 +209,14 @@ def trained(store: Store) -> dict[str, Any]:
     """The packaged models, on the first of the same draws of birds."""
     result = {}
     for name in PACKAGED:
-        method, encoded = trained_method(opened(name), WAYS), store.encoded("birds", name)
-        result[name] = draws.trust(tasks(encoded, "birds", FEW_DRAWS, method=method))
+        encoded = store.encoded("birds", name)
+        result[name] = draws.trust(tasks(encoded, "birds", FEW_DRAWS, model=name))
     return result
 
 
 PARTS: dict[str, Callable[[Store], dict[str, Any]]] = {
     part.__name__: part
-    for part in (votes, trust, one_shot, bursts, rounding, resnet, base, trained)
+    for part in (votes, trust, one_shot, bursts, calibrated, rounding, resnet, base, trained)
 }
 
 

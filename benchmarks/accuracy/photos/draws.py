@@ -46,6 +46,14 @@ def draw(
     return Draw(rows[labels, shot], labels, torch.cat([members, strangers]), truth)
 
 
+def divided(truth: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
+    """The rows of `count` queries of each class; and of the rest, with a fifth of strangers."""
+    generator, members = torch.Generator().manual_seed(seed), int((truth >= 0).sum())
+    chosen = torch.rand(members // QUERIES, QUERIES, generator=generator).argsort() < count
+    some, rest = (mask.flatten().nonzero()[:, 0] for mask in (chosen, ~chosen))
+    return some, torch.cat([rest, torch.arange(members, len(truth))[: len(rest) // 4]])
+
+
 def flattened(encoded: Encoded) -> Encoded:
     """[classes, photos, ...] -> [classes * photos, ...]"""
     return encoded.map(lambda tensor: tensor.flatten(0, 1))
