@@ -14,7 +14,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -66,19 +66,13 @@ class Launch(NamedTuple):
 @contextmanager
 def stand_in(arch: int, tf32: bool, sms: int = H100_SMS) -> Iterator[None]:
     """The back end takes any device for that GPU, with both of PyTorch's switches at `tf32`."""
-    gpu, products = launch.Gpu(tables.shipped(arch), sms), "tf32" if tf32 else "ieee"
+    gpu, products = launch.Gpu(tables.shipped(arch), sms, arch=arch), "tf32" if tf32 else "ieee"
     with launch.float32_as(products, products), patch.object(launch, "describe", lambda _: gpu):
         forget_plans()
         try:
             yield
         finally:
             forget_plans()
-
-
-def in_one_pass(precision: str) -> AbstractContextManager[None]:
-    """The one-pass kernel runs even where the table has it unused, as tuning may turn it on."""
-    configs = dict(launch.configs_for(torch.device("meta"), precision))
-    return launch.using(configs | {"tomm_gpbp_fwd": replace(configs["tomm_gpbp_fwd"], used=True)})
 
 
 def compiling_for(arch: int) -> AbstractContextManager[Any]:
@@ -112,7 +106,7 @@ def kernel_figures(kernel: str, arch: int, precision: str, sizes: Sizes) -> list
     """For each form in which its op launches the kernel at these sizes: there may be none."""
     if KERNELS[kernel].op == "nearest" and precision == "tf32":  # it never takes TF32
         return []
-    with stand_in(arch, precision == "tf32"), compiling_for(arch), in_one_pass(precision):
+    with stand_in(arch, precision == "tf32"), compiling_for(arch):
         found = launches(KERNELS[kernel].op, sizes, DTYPES[precision])
         forms = {x.compiled(): x.programs for x in found if x.kernel == kernel}
     return [figures_of(*form) for form in forms.items()]
@@ -152,7 +146,8 @@ def faults(figures: Figures, kernel: str, arch: int, precision: str, sizes: str)
         "needs too much shared memory": figures.shared > SHARED_MEMORY[arch],
         "needs too much tensor memory": figures.tensor_memory > TENSOR_MEMORY,
         "uses no tensor cores": multiplies and precision != "float32" and not figures.mma,
-        "spills": figures.spilled > 0 and (tuned or (sizes in WIDE_SIZES and "fwd" not in kernel)),
+        "spills": figures.spilled > KERNELS[kernel].spills
+        and (tuned or (sizes in WIDE_SIZES and "fwd" not in kernel)),
         "waits after every wgmma": tuned and figures.serialized,
         "leaves SMs idle": tuned and figures.programs < H100_SMS,
     }

@@ -164,5 +164,8 @@ PATHS = {
     "tomm_gpbp+conv": Case("tomm_gpbp", conv=16),
 }
 
+# The least that reaches every loop of the Triton kernels for GPBP's standard sizes.
+STANDARD = Case("gpbp", queries=3, ways=5, size=(4, 5), channels=32, bilinear_dim=256, conv=64)
+
 # 65,536 pairs: one more than the second and third axes of a CUDA grid hold.
 GRID_LIMIT = dict(queries=256, ways=256, shots=1, size=(1, 1), key_size=(1, 2), padding=1)

@@ -1,6 +1,8 @@
 """The calls that run as compiled PTX. Each costs a second or two of compiling for each kernel."""
 
-from ..kernels.cases import Case
+from dataclasses import replace
+
+from ..kernels.cases import STANDARD, Case
 from ..triton_kernels import blocks
 
 # 3 × 25 rows and 2 × 25 keys: more than one tile of each, and a remainder.
@@ -8,11 +10,12 @@ SMALL = dict(queries=3, ways=2, shots=2, size=(5, 5))
 OPTIONS = dict(mask=True, dropout=0.25)
 PAPER = dict(size=(19, 19), key_channels=64, channels=64, groups=4, queries=1, ways=2, shots=1)
 
-# Between them, these launch every kernel.
+# Between them, these launch every kernel, on sm_90 and in some type.
 QUICK = {
     "tomm": Case("tomm", **SMALL, softmax="joint"),
     "distance": Case("tomm_distance", **SMALL, **OPTIONS, channels=144),  # with stored products
     "fused": Case("tomm_gpbp", **SMALL, conv=16),
+    "standard": replace(STANDARD, size=(3, 5)),
     "nearest": Case("nearest", **SMALL, k=3, metric="euclidean", mask=True),
     **blocks.QUICK,
 }
@@ -25,6 +28,7 @@ SLOW = {
     "wide-keys": Case("tomm", **SMALL, key_channels=264, scale=-0.1),
     "labels": Case("tomm", lead=(2,), labels=(1, 0, 1), key_size=(3, 4), value=False),
     "dot": Case("nearest", **SMALL | dict(key_size=(9, 9)), key_channels=80, k=2),
+    "standard-lines": STANDARD,
     "no-conv": Case("tomm_gpbp"),
     "odd": Case(
         "tomm_gpbp", key_channels=3, channels=15, groups=3, bilinear_dim=21, conv=5, padding=1

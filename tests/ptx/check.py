@@ -12,7 +12,7 @@ import pkgutil
 import re
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
@@ -70,18 +70,17 @@ def unreached(launched):
     return sorted(function.__name__ for function in functions - set(reached))
 
 
-def configured(target, products):
-    """The table's entries, with the one-pass kernel in use, and with these `products` if given."""
-    changes = dict(used=True) if products is None else dict(used=True, products=products)
-    configs = launch.configs_for(torch.device("cpu"), launch.conv_precision(target.dtype))
-    if target.tf32:  # `nearest` never takes TF32, so it has no entry there
-        configs = launch.configs_for(torch.device("cpu"), "float32") | configs
-    return launch.using({name: replace(config, **changes) for name, config in configs.items()})
+def configured(products):
+    """The table's entries, for float32 with these `products` if given."""
+    if products is None:
+        return nullcontext()
+    configs = launch.configs_for(torch.device("cpu"), "float32")
+    return launch.using({name: replace(c, products=products) for name, c in configs.items()})
 
 
 def outcome(driver, target, case, products):
     try:
-        with simulated(driver, target), configured(target, products):
+        with simulated(driver, target), configured(products):
             if isinstance(case, Case):
                 check(target, case)
             else:

@@ -27,29 +27,32 @@ def run(*arguments):
     return done.returncode, done.stdout.splitlines()
 
 
-def assert_right(arch, kind, cases, *options):
-    status, lines = run("--arch", arch, "--type", kind, "--case", *cases, *options)
-    assert [line.rpartition(": ")[2] for line in lines] == ["ok"] * len(cases), "\n".join(lines)
+def assert_right(arch, kinds, cases, *options):
+    status, lines = run("--arch", arch, "--type", *kinds, "--case", *cases, *options)
+    results = [line.rpartition(": ")[2] for line in lines]
+    assert results == ["ok"] * len(kinds) * len(cases), "\n".join(lines)
     assert status == 0
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "float32", "tf32"])
-@pytest.mark.parametrize("arch", ["80", "90"])
-def test_every_kernel_is_right(arch, kind):
-    assert_right(arch, kind, QUICK, "--every-kernel")
+def test_every_kernel_is_right():
+    assert_right("90", ["bfloat16", "float32", "tf32"], QUICK, "--every-kernel")
+
+
+def test_the_kernels_are_right_without_wgmma():
+    assert_right("80", ["bfloat16", "float32", "tf32"], QUICK)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("products", FLOAT32_PRODUCTS)
 def test_every_way_to_multiply_that_tuning_may_choose_is_right(products):
-    assert_right("90", "float32", QUICK, "--products", products)
+    assert_right("90", ["float32"], QUICK, "--products", products)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("arch", ["80", "86", "90"])
 def test_other_sizes_types_and_gpus(arch, kind):
-    assert_right(arch, kind, QUICK | SLOW)
+    assert_right(arch, [kind], QUICK | SLOW)
 
 
 def test_planted_faults_are_caught():

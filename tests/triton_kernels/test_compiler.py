@@ -36,6 +36,9 @@ def assert_no_faults(arch, precisions, sizes, kernels=KERNELS):
         broken = faults(figures, row["kernel"], arch, row["precision"], row["sizes"])
         if arch == 90 and row["precision"] == "half" and row["sizes"] == "paper":
             assert figures.mma == ("" if "nearest_bwd" in row["kernel"] else "wgmma"), row
+        if (arch, row["kernel"], row["sizes"]) == (90, "gpbp_fwd", "paper"):
+            three_on_an_sm = figures.registers <= 168 and 3 * figures.shared < SHARED_MEMORY[90]
+            assert three_on_an_sm or row["precision"] == "float32", row
         found += [f"{fault}: {row}" for fault in broken]
     assert not found, "\n".join(found)
 
@@ -66,7 +69,10 @@ def test_each_table_is_complete_and_checked(arch):
     assert table.keys() == DTYPES.keys()
     for precision, configs in table.items():
         absent = {name for name in KERNELS if precision == "tf32" and "nearest" in name}
-        assert {name.removesuffix("_wide") for name in configs} == KERNELS.keys() - absent
+        absent |= {name for name in KERNELS if precision == "tf32" and "gpbp" in name}
+        absent |= {name for name in KERNELS if precision != "half" and "tomm_gpbp" in name}
+        absent |= {name for name, kernel in KERNELS.items() if not kernel.in_table}
+        assert set(map(tables.kernel_of, configs)) == KERNELS.keys() - absent
         assert {config.products for config in configs.values()} <= set(FLOAT32_PRODUCTS)
     assert tables.table_text(table) == tables.shipped(arch).read_text()
     assert arch in SHARED_MEMORY, "give its shared memory there"

@@ -13,8 +13,7 @@ import triton
 from benchmarks.gpu.compiler import H100_SMS, stand_in
 from toan_kernels.backends import triton as backend
 from toan_kernels.backends.triton import launch, tables
-from toan_kernels.backends.triton.gpbp_bwd import fit_warps
-from toan_kernels.backends.triton.gpbp_tiles import gpbp_tiling
+from toan_kernels.backends.triton.gpbp_bwd_tiled import fitted
 from toan_kernels.backends.triton.workloads import PAPER, inputs
 
 CUDA = torch.device("cuda:1")
@@ -30,7 +29,8 @@ def test_a_gpu_gets_its_own_table_or_the_smallest_until_it_is_tuned(
     monkeypatch.setattr(launch, "cache_folder", lambda device: tmp_path)
     gpu = SimpleNamespace(major=major, minor=minor, multi_processor_count=7)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    assert launch.describe.__wrapped__(CUDA) == launch.Gpu(tables.CONFIGS / f"{table}.json", sms=7)
+    expected = launch.Gpu(tables.CONFIGS / f"{table}.json", sms=7, arch=10 * major + minor)
+    assert launch.describe.__wrapped__(CUDA) == expected
     (tmp_path / tables.TUNED).touch()
     assert launch.describe.__wrapped__(CUDA).table == tmp_path / tables.TUNED
 
@@ -87,8 +87,8 @@ def test_other_configurations_hold_for_one_block_of_one_thread():
 def test_fewer_warps_get_more_programs(arch, bilinear_dim, kernel):
     x = inputs("gpbp", replace(PAPER, bilinear_dim=bilinear_dim), torch.bfloat16)
     with stand_in(arch, tf32=False):
-        plan = fit_warps(*gpbp_tiling(kernel, x.bilinear))
-    assert plan.programs * plan.config.warps >= 8 * H100_SMS
+        tiling, _ = fitted(kernel, x)
+    assert tiling.programs * tiling.config.warps >= 8 * H100_SMS
 
 
 def test_a_gpu_that_cant_run_the_kernels_is_named(monkeypatch):

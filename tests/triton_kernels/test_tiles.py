@@ -17,7 +17,7 @@ from toan_kernels.backends.triton.samples import on_triton
 from toan_kernels.backends.triton.tables import Config, shipped
 from toan_kernels.backends.triton.tomm_gpbp_fwd import ring_rows
 from toan_kernels.backends.triton.workloads import KERNELS
-from toan_kernels.inputs import Attention
+from toan_kernels.inputs import Attention, Bilinear
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SMALLEST = Config(rows=16, width=16, warps=4, stages=2, keys=16, relations=16, per_sm=3)
@@ -58,9 +58,9 @@ def test_smallest_tiles(case):
     ids=str,
 )
 def test_runs_of_tiles_cross_queries_and_classes(monkeypatch, changes):
-    gpu = launch.Gpu(shipped(90), sms=1, interpreted=True)  # so that a GPU too takes one pass
+    gpu = launch.Gpu(shipped(90), sms=1, interpreted=True)  # few programs, with long runs
     monkeypatch.setattr(launch, "describe", lambda device: gpu)
-    check(Target("triton", DEVICE), replace(FUSED, **changes), wanted=())
+    check(Target("triton", DEVICE, torch.float16), replace(FUSED, **changes), wanted=())
 
 
 @pytest.mark.parametrize("rows", [16, 64, 128])
@@ -69,7 +69,9 @@ def test_the_ring_holds_all_that_a_tile_reads(rows):
     for h, w, padding in itertools.product((1, 2, 3, 4, 18, 19), (1, 3, 5, 18, 19, 150), (0, 1)):
         if min(h, w) + 2 * padding < 3:
             continue
-        G = gpbp_sizes(plan, h, w, c=1, m=1, group_c=1, o=1, padding=padding)
+        one = torch.empty(1, 1)
+        features, weight = one.expand(1, 1, h, w, 1), one.expand(1, 1, 3, 3)
+        G = gpbp_sizes(plan, Bilinear(features, one, one, one[0], one[0], weight, one[0], padding))
         # A tile may start at any row of a query.
         lines = (torch.arange(G.out_h * G.line)[:, None] + torch.tensor([0, rows - 1])) // G.line
         y = (lines % G.out_h - padding + torch.tensor([0, 2])).clamp(0, h - 1)

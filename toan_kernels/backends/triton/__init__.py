@@ -18,7 +18,7 @@ from .nearest_fwd import MOST_K
 from .normalise import ActivatePlan, NormalisePlan
 from .stem import StemMomentsPlan, StemPlan
 from .tomm import DistancePlan, TommPlan
-from .tomm_gpbp_fwd import OnePassPlan
+from .tomm_gpbp_fwd import tomm_gpbp_plan
 
 __all__ = ["plan", "why_not"]
 
@@ -35,7 +35,7 @@ def plan(x: Any, differentiated: bool) -> Plan[Any] | None:
         case inputs.Relation():
             return GpbpPlan(x, differentiated)
         case inputs.AlignedRelation() if not differentiated:
-            return OnePassPlan(x, differentiated)
+            return tomm_gpbp_plan(x)
         case inputs.Conv() if not differentiated:
             return ConvPlan(x, differentiated)
         case inputs.Stem():

@@ -3,23 +3,32 @@
 Groups too narrow to fill a tile are taken several at a time, as one *span* whose projection is
 block-diagonal. A block of Z's channels lies in one span, and reads only that span's features.
 
-For one class, the *lines* of all queries' results form one axis of rows. Without the conv a line is
-a row of the map. With it, there is a line for each row of the output, as long as a padded row of
-the input: row (y, x) stands for Z[y + ky - padding, x - padding] under kernel row ky.
+The *lines* of all results form one axis of rows. Without the conv a line is a row of the map. With
+it, there is a line for each row of the output, as long as a padded row of the input: row (y, x)
+stands for Z[y + ky - padding, x - padding] under kernel row ky.
+
+The fastest kernels serve only *standard* sizes, which are the paper's for M of 512 or more: 16-bit
+operands, groups of 16 features that make a multiple of 128 channels of Z, and an unpadded conv with
+64 outputs.
 """
 
 # mypy: allow-untyped-defs
 
-import functools
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
 from toan_kernels.inputs import Bilinear
 
-from .launch import Tiling, block, cdiv, conv_precision, tiling_for
+from . import launch
+from .launch import Launch, Tiling, block, cdiv, configs_for, conv_precision, tiling_with
 from .tiles import divide, dot, load, locate
+
+STANDARD_GROUP, STANDARD_RELATIONS, STANDARD_OUTPUTS = 16, 128, 64
+NARROW_GROUP = 32  # a group with at most this many channels of Z takes a table's `_narrow` entry
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +48,7 @@ class GpbpSizes:
     out_h: int
     out_w: int
     line: int  # rows in a line
+    standard: bool
     products: tl.constexpr
     block_rows: int
     block_c: int
@@ -48,28 +58,55 @@ class GpbpSizes:
     blocks: int
 
 
-def gpbp_tiling(kernel: str, x: Bilinear) -> tuple[Tiling, GpbpSizes]:
-    tiling = tiling_for(kernel, x.u.device, conv_precision(x.u.dtype), x.u.shape[1])
-    return tiling, sizes_of(tiling, x)
+def is_scaled(x: Bilinear) -> bool:
+    """Whether float32 inputs run as scaled float16. PyTorch takes no TF32 on the CPU."""
+    return conv_precision(x.u.dtype) == "tf32" and not launch.describe(x.u.device).interpreted
 
 
-def sizes_of(tiling: Tiling, x: Bilinear) -> GpbpSizes:
-    o = 0 if x.conv_weight is None else x.conv_weight.shape[0]
-    return gpbp_sizes(tiling, *x.features.shape[2:], *x.u.shape, o, x.padding)
+def operand_type(x: Bilinear) -> torch.dtype:
+    return torch.float16 if is_scaled(x) else x.u.dtype
 
 
-@functools.cache
-def gpbp_sizes(
-    tiling: Tiling, h: int, w: int, c: int, m: int, group_c: int, o: int, padding: int
-) -> GpbpSizes:
+def gpbp_tiling(kernel: str, x: Bilinear) -> Tiling:
+    """Scaled float16 takes the half types' tiles."""
+    (m, group_c), c = x.u.shape, x.features.shape[-1]
+    precision = "float32" if operand_type(x) == torch.float32 else "half"
+    configs = configs_for(x.u.device, precision)
+    config = configs[kernel]
+    if group_c > config.width:
+        config = configs.get(f"{kernel}_wide", config)
+    elif m * group_c // c <= NARROW_GROUP:
+        config = configs.get(f"{kernel}_narrow", config)
+    return tiling_with(config, x.u.device, precision)
+
+
+def gpbp_launch(kernel: Any, programs: int, tiling: Tiling, x: Bilinear) -> Launch:
+    """`Tiling.launch` for the type that the kernel multiplies in."""
+    if is_scaled(x):
+        config = tiling.config
+        return Launch(
+            kernel, programs, x.u.device, num_warps=config.warps, num_stages=config.stages
+        )
+    return tiling.launch(kernel, programs, x.u)
+
+
+def gpbp_sizes(tiling: Tiling, x: Bilinear) -> GpbpSizes:
+    (h, w, c), (m, group_c) = x.features.shape[2:], x.u.shape
+    o = 0 if x.conv_weight is None else len(x.conv_weight)
+    padding, shrink = (x.padding, 2) if o else (0, 0)
     groups = c // group_c
     group_m = m // groups
+    standard = (
+        operand_type(x) != torch.float32
+        and (group_c, o, padding) == (STANDARD_GROUP, STANDARD_OUTPUTS, 0)
+        and group_m % STANDARD_RELATIONS == 0
+    )
     config = tiling.config
-    most = max(1, min(config.relations // group_m, config.width // group_c))
+    relations = min(config.relations, STANDARD_RELATIONS) if standard else config.relations
+    most = max(1, min(relations // group_m, config.width // group_c))
     merged = max(k for k in range(1, most + 1) if groups % k == 0)
-    block_m = block(merged * group_m, config.relations)
+    block_m = block(merged * group_m, relations)
     span_blocks = cdiv(merged * group_m, block_m)
-    padding, shrink = (padding, 2) if o else (0, 0)
     return GpbpSizes(
         h=h,
         w=w,
@@ -84,6 +121,7 @@ def gpbp_sizes(
         out_h=h + 2 * padding - shrink,
         out_w=w + 2 * padding - shrink,
         line=w + 2 * padding,
+        standard=standard,
         products=tiling.products,
         block_rows=config.rows,
         block_c=block(merged * group_c, config.width),
@@ -92,6 +130,12 @@ def gpbp_sizes(
         span_blocks=span_blocks,
         blocks=span_blocks * groups // merged,
     )
+
+
+@triton.jit
+def whole_rows(rows, WIDTH: tl.constexpr):
+    """The offsets of these rows of a matrix: [rows, WIDTH]."""
+    return rows[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
 
 
 @triton.jit
@@ -118,14 +162,14 @@ def projection_tile(m, m_live, start, G: tl.constexpr):
 
 
 @triton.jit
-def activate(projected, biases):
+def activate(projected, gain, biases):
     # Triton would turn `+ biases` into the dot's starting value, and stall the dot on that load.
-    return tl.maximum(projected - (-biases), 0.0, propagate_nan=tl.PropagateNan.ALL)
+    return tl.maximum(projected * gain - (-biases), 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def project(rows, live, weight, bias, index, G: tl.constexpr, CHANNELS_FIRST: tl.constexpr):
-    """relu(weight·rows + bias) for a block of Z's channels: [rows, block_m], or its transpose."""
+def project(rows, live, weight, gain, bias, index, G: tl.constexpr, CHANNELS_FIRST: tl.constexpr):
+    """relu(gain·weight·rows + bias) for a block of Z's channels: [rows, block_m], or transposed."""
     span, _, m, m_live = relation_channels(index, G)
     biases = tl.load(bias + m, m_live, other=0.0)
     if CHANNELS_FIRST:
@@ -140,25 +184,25 @@ def project(rows, live, weight, bias, index, G: tl.constexpr, CHANNELS_FIRST: tl
             acc = dot(weights, tl.trans(features), acc, G.products)
         else:
             acc = dot(features, tl.trans(weights), acc, G.products)
-    return activate(acc, biases)
+    return activate(acc, gain, biases)
 
 
 @triton.jit
-def factors(
-    prototypes, queries, live, projections, index, G: tl.constexpr, CHANNELS_FIRST: tl.constexpr
-):
-    """The two tiles whose product is Z. `projections` is (u, v, u_bias, v_bias)."""
-    u, v, u_bias, v_bias = projections
-    left = project(prototypes, live, u, u_bias, index, G, CHANNELS_FIRST)
-    return left, project(queries, live, v, v_bias, index, G, CHANNELS_FIRST)
+def factors(x, gains, left, right, live, index, G: tl.constexpr, CHANNELS_FIRST: tl.constexpr):
+    """The two tiles whose product is Z, for rows `left` of the prototypes and `right` of the query.
+
+    `x` is an `Operands`, and `gains` its `gains_of`.
+    """
+    a = project(left, live, x.u, gains[0], x.u_bias, index, G, CHANNELS_FIRST)
+    return a, project(right, live, x.v, gains[1], x.v_bias, index, G, CHANNELS_FIRST)
 
 
 @triton.jit
 def line_rows(start, G: tl.constexpr):
-    """Query, line and place in the line of a tile's rows."""
-    p, local = locate(start, G.block_rows, G.out_h * G.line)
-    y, x = divide(local, G.line)
-    return p, y, x
+    """The map (64-bit), the line and the place in the line of each row of a tile."""
+    index, local = locate(start, G.block_rows, G.out_h * G.line)
+    y, place = divide(local, G.line)
+    return index, y, place
 
 
 @triton.jit

@@ -47,6 +47,7 @@ class Gpu(NamedTuple):
     table: Path
     sms: int
     interpreted: bool = False
+    arch: int = 90  # compute capability, times ten
 
 
 @functools.cache
@@ -55,8 +56,8 @@ def describe(device: torch.device) -> Gpu:
         return Gpu(shipped(90), sms=3, interpreted=True)  # several, so that rows are shared out
     gpu = torch.cuda.get_device_properties(device)
     tuned = cache_folder(device) / TUNED
-    table = tuned if tuned.exists() else shipped(10 * gpu.major + gpu.minor)
-    return Gpu(table, gpu.multi_processor_count)
+    arch = 10 * gpu.major + gpu.minor
+    return Gpu(tuned if tuned.exists() else shipped(arch), gpu.multi_processor_count, arch=arch)
 
 
 def matmul_precision(dtype: torch.dtype) -> str:

@@ -1,8 +1,9 @@
 """Each kernel's tiles, warps and stages, by GPU and precision.
 
 `configs/sm_XX.json` holds one configuration for each precision and kernel, and for some kernels a
-second, `_wide`, for more channels than the first one's tile covers. `python -m toan_kernels tune`
-leaves a table of the same form in Triton's cache, which is then read in its place.
+second: `_wide` for more channels than the first one's tile covers, or `_narrow` for GPBP's small
+groups. GPBP has none for TF32, where it runs in float16. `python -m toan_kernels tune` leaves a
+table of the same form in Triton's cache, which is then read in its place.
 """
 
 import functools
@@ -31,7 +32,6 @@ class Config:
     relations: int = 0  # channels of Z in a tile
     per_sm: int = 1  # programs to launch for each SM, where programs share out the rows
     products: str = "ieee"  # tl.dot's input_precision in full float32
-    used: bool = True  # of the one-pass kernel: false where its two ops in turn are faster
 
     def with_warps(self, warps: int) -> "Config":
         """Programs of another size, in such a number that an SM has as many warps as before."""
@@ -39,6 +39,10 @@ class Config:
 
 
 Table = dict[str, dict[str, Config]]  # by precision, then by kernel
+
+
+def kernel_of(entry: str) -> str:
+    return entry.removesuffix("_wide").removesuffix("_narrow")
 
 
 def shipped(arch: int) -> Path:

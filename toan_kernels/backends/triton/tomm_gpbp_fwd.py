@@ -14,13 +14,14 @@ import triton.language as tl
 from torch import Tensor
 
 from toan_kernels.backends.plan import Saved
-from toan_kernels.inputs import AlignedRelation
+from toan_kernels.inputs import AlignedRelation, Relation
 
-from .gpbp_fwd import GpbpForward, pack_conv, projections_of, relate, tile_step
-from .gpbp_tiles import GpbpSizes, sizes_of
-from .launch import TritonPlan, cdiv, configs_for, conv_precision, tiling_with
+from .gpbp import GpbpPlan
+from .gpbp_fwd import relate, relate_launch, tile_step
+from .gpbp_operands import Packing
+from .gpbp_tiles import GpbpSizes, gpbp_sizes, line_rows
+from .launch import Tiling, TritonPlan, cdiv, configs_for, tiling_with
 from .normalise import PoolAndActivate
-from .tables import Config
 from .tiles import steps, store
 from .tomm import TommPlan
 from .tomm_call import Call
@@ -48,14 +49,17 @@ def ring_rows(G: GpbpSizes) -> int:
     return triton.next_power_of_2((lines + skipped + 3) * G.w + G.block_rows)
 
 
-@triton.jit(do_not_specialize=["B", "P", "C", "S"])
+@triton.jit(do_not_specialize=["B", "P", "C", "S", "span_blocks"])
 def tomm_gpbp_fwd_kernel(
-    X, features, projections, conv, out, rings,
-    B, P, C, S, STEP: tl.constexpr, RING: tl.constexpr, A: tl.constexpr, G: tl.constexpr,
+    X, x, bias, out, B, P, C, S, span_blocks,
+    STEP: tl.constexpr, RING: tl.constexpr, A: tl.constexpr, G: tl.constexpr,
 ):  # fmt: skip
-    """The tiles of all episodes and classes are shared out evenly, in consecutive runs."""
+    """The tiles of all episodes and classes are shared out evenly, in consecutive runs.
+
+    `x.prototypes` is the rings.
+    """
     program, programs = tl.program_id(0).to(tl.int64), tl.num_programs(0)
-    ring = rings + program * RING * G.c
+    ring = x.prototypes + program * RING * G.c
     R = P.to(tl.int64) * A.n
     tiles = tl.cdiv(P.to(tl.int64) * (G.out_h * G.line), STEP)
     work = tiles * B * C
@@ -71,47 +75,61 @@ def tomm_gpbp_fwd_kernel(
             store(ring + (rows.row & (RING - 1)) * A.c, rows.live, 0, A.c, mean)
             attended += A.block_rows
         tl.debug_barrier()  # threads read rows that others wrote
-        results = out + (b * P * C + t) * (G.out_h * G.out_w) * (G.o if G.o else G.m)
-        episode = features + b * R * G.c
-        relate(ring, A.n, RING, episode, projections, conv, results, start, P, C, G)
+        p, y, place = line_rows(start, G)
+        p = p.to(tl.int32)
+        live, p = p < P, tl.minimum(p, P - 1)
+        query = b.to(tl.int32) * P + p
+        maps = p, query, query * C + t.to(tl.int32)
+        relate(x, bias, out, maps, y, place, live, span_blocks, RING, G)
         tl.debug_barrier()  # and overwrite rows that others read
 
 
-def one_pass_config(call: Call, dtype: torch.dtype) -> Config | None:
-    """None where the two ops run in turn: where the table has found that faster, and for wide maps,
-    whose logits one pass would make again for each block of value channels."""
-    # The conv takes most of the time and the registers, so its precision picks the entry.
-    config = configs_for(call.device, conv_precision(dtype))["tomm_gpbp_fwd"]
-    return config if config.used and call.c <= config.width else None
+def one_pass_tiling(x: AlignedRelation) -> Tiling:
+    device = x.bilinear.features.device
+    return tiling_with(configs_for(device, "half")["tomm_gpbp_fwd"], device, "half")
+
+
+def tomm_gpbp_plan(x: AlignedRelation) -> TritonPlan[AlignedRelation]:
+    """In float32 one pass is slower than the two ops in turn: 2,904 against 2,090 µs on an H100.
+    On wide maps it would make the logits again for each block of value channels."""
+    features = x.bilinear.features
+    if features.dtype == torch.float32 or features.shape[-1] > one_pass_tiling(x).config.width:
+        return InTurnPlan(x, False)
+    return OnePassPlan(x, False)
 
 
 class OnePassPlan(TritonPlan[AlignedRelation]):
     def __init__(self, x: AlignedRelation, differentiated: bool) -> None:
         super().__init__(x, differentiated)
         self.call = call = Call(x.attention)
-        features = x.bilinear.features
-        config = one_pass_config(call, features.dtype)
-        self.finish = PoolAndActivate(x)
-        self.in_turn = None
-        if config is None:
-            self.in_turn = TommPlan(x.attention, False), GpbpForward(x.bilinear, call.C)
-            return
-        tiling = tiling_with(config, call.device, conv_precision(features.dtype))
-        A = call.sizes(tiling_with(config, call.device, call.precision))
-        G = sizes_of(tiling, x.bilinear)
+        tiling = one_pass_tiling(x)
+        A, G = call.sizes(tiling), gpbp_sizes(tiling, x.bilinear)
         step, ring = tile_step(G), ring_rows(G)
         programs = min(tiling.programs, call.B * call.C * cdiv(call.P * G.out_h * G.line, step))
+        self.packing, self.rings = Packing(x.bilinear, G), (programs, ring, G.c)
         self.shape = call.B, call.P, call.C, G.out_h, G.out_w, G.o or G.m
-        self.rings, self.sizes = (programs, ring, G.c), (*self.shape[:3], call.S, step, ring, A, G)
-        self.launch = tiling.launch(tomm_gpbp_fwd_kernel, programs, features)
+        self.sizes = *self.shape[:3], call.S, G.span_blocks, step, ring, A, G
+        self.launch = relate_launch(tomm_gpbp_fwd_kernel, programs, tiling, x.bilinear, G)
+        self.finish = PoolAndActivate(x)
 
     def forward(self, x: AlignedRelation) -> tuple[Tensor, Saved]:
-        attention, bilinear, features = x.attention, x.bilinear, x.bilinear.features
-        if self.in_turn is not None:
-            tomm, gpbp = self.in_turn
-            out = gpbp(tomm.forward(attention)[0], bilinear)
-        else:
-            out, rings = features.new_empty(self.shape), features.new_empty(self.rings)
-            inputs = features, projections_of(bilinear), pack_conv(bilinear)
-            self.launch(self.call.operands(attention), *inputs, out, rings, *self.sizes)
+        bilinear = x.bilinear
+        operands = self.packing.operands(bilinear.features.new_empty(self.rings), bilinear)
+        out = bilinear.features.new_empty(self.shape)
+        self.launch(self.call.operands(x.attention), operands, bilinear.conv_bias, out, *self.sizes)
+        return self.finish(out), ()
+
+
+class InTurnPlan(TritonPlan[AlignedRelation]):
+    def __init__(self, x: AlignedRelation, differentiated: bool) -> None:
+        super().__init__(x, differentiated)
+        features = x.bilinear.features
+        self.shape = *features.shape[:2], x.attention.ways, *features.shape[2:]
+        self.tomm = TommPlan(x.attention, False)
+        self.gpbp = GpbpPlan(Relation(features[:, :, None].expand(self.shape), x.bilinear), False)
+        self.finish = PoolAndActivate(x)
+
+    def forward(self, x: AlignedRelation) -> tuple[Tensor, Saved]:
+        prototypes, _ = self.tomm.forward(x.attention)
+        out, _ = self.gpbp.forward(Relation(prototypes.view(self.shape), x.bilinear))
         return self.finish(out), ()

@@ -20,7 +20,7 @@ from triton.runtime.errors import OutOfResources
 
 from . import launch
 from .samples import counts_of, on_triton, output_gradient, relative_error, sample
-from .tables import Config, Table
+from .tables import Config, Table, kernel_of
 from .timing import device_seconds
 from .workloads import DTYPES, KERNELS, SIZES, inputs
 
@@ -47,6 +47,10 @@ def sizes_for(entry: str) -> tuple[str, ...]:
         return ("5-shot", "384")
     if entry.endswith("_wide") or entry == "tomm_products":
         return ("384",)
+    if entry.endswith("_narrow"):
+        return ("narrow",)
+    if entry.startswith("gpbp_bwd"):  # the paper's sizes have kernels of their own
+        return ("padded", "narrow")
     return ("paper", "narrow") if "gpbp" in entry else ("paper", "5-shot")
 
 
@@ -62,12 +66,10 @@ def neighbours(entry: str, config: Config, precision: str) -> list[Config]:
                 found += [resized, resized.with_warps(int(config.warps * factor))]
     found += [config.with_warps(config.warps // 2), config.with_warps(config.warps * 2)]
     found += [replace(config, stages=config.stages + step) for step in (-1, 1)]
-    if KERNELS[entry.removesuffix("_wide")].shares_rows:
+    if KERNELS[kernel_of(entry)].shares_rows:
         found += [replace(config, per_sm=config.per_sm + step) for step in (-1, 1)]
-    if precision == "float32" or (precision, entry) == ("tf32", "tomm_gpbp_fwd"):
+    if precision == "float32":
         found += [replace(config, products=products) for products in FLOAT32_PRODUCTS]
-    if entry == "tomm_gpbp_fwd":
-        found = [replace(c, used=True) for c in found] + [replace(config, used=not config.used)]
     possible = [c for c in found if c.warps in (4, 8) and 1 <= c.stages <= 4 and c.per_sm >= 1]
     return [c for c in dict.fromkeys(possible) if c != config]
 
@@ -75,7 +77,7 @@ def neighbours(entry: str, config: Config, precision: str) -> list[Config]:
 def runs_of(
     device: torch.device, table: Table, precision: str, entry: str, config: Config
 ) -> list[Run]:
-    kernel = KERNELS[entry.removesuffix("_wide")]
+    kernel = KERNELS[kernel_of(entry)]
     configs = table[precision] | {entry: config}
     return [
         Run(device, precision, configs, kernel.op, s, kernel.backward) for s in sizes_for(entry)
@@ -85,9 +87,7 @@ def runs_of(
 @contextmanager
 def in_force(run: Run) -> Iterator[None]:
     products = "tf32" if run.precision == "tf32" else "ieee"
-    # Under PyTorch's defaults the one-pass kernel attends in full float32 before a TF32 conv.
-    matmul = "ieee" if run.op == "tomm_gpbp" else products
-    with launch.float32_as(matmul, products), launch.using(run.configs):
+    with launch.float32_as(products, products), launch.using(run.configs):
         yield
 
 

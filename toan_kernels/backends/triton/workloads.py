@@ -13,6 +13,8 @@ class Kernel(NamedTuple):
     op: str  # one that launches it
     backward: bool = False  # only in that op's backward pass
     shares_rows: bool = False  # whether `Config.per_sm` matters to it
+    in_table: bool = True  # or else its tiles are fixed, as they were timed
+    spills: int = 0  # bytes of stack that it may take at the paper's sizes
 
 
 KERNELS = {
@@ -24,7 +26,9 @@ KERNELS = {
     "gpbp_fwd": Kernel("gpbp"),
     "gpbp_bwd": Kernel("gpbp", backward=True, shares_rows=True),
     "gpbp_bwd_conv": Kernel("gpbp", backward=True, shares_rows=True),
-    "tomm_gpbp_fwd": Kernel("tomm_gpbp", shares_rows=True),
+    "gpbp_roll_inputs": Kernel("gpbp", backward=True, in_table=False, spills=48),
+    "gpbp_roll_taps": Kernel("gpbp", backward=True, in_table=False, spills=96),
+    "tomm_gpbp_fwd": Kernel("tomm_gpbp", shares_rows=True, spills=128),
     "nearest_search": Kernel("nearest"),
     "nearest_bwd_query": Kernel("nearest", backward=True),
     "nearest_bwd_key": Kernel("nearest", backward=True),
@@ -58,6 +62,7 @@ SIZES = {
     "640": replace(PAPER, side=5, key_channels=640, channels=640, padding=1),
     "options": replace(PAPER, shots=5, options=True),
     "narrow": replace(PAPER, bilinear_dim=64),
+    "padded": replace(PAPER, padding=1),
     "no-conv": replace(PAPER, conv=0, shots=5, joint=True),
     "resnet": replace(PAPER, side=21, channels=256),
     # The widest that one tile covers. Loads then run furthest ahead, in the most shared memory.

@@ -132,7 +132,7 @@ class CustomOp(Generic[X]):
 
     def returned(self, gradients: Gradients, grad: Tensor) -> tuple[Tensor, ...]:
         """An op can't return None, so the gradient of an absent tensor is empty."""
-        present = [gradient for gradient in gradients if gradient is not None]
+        present = [gradient.contiguous() for gradient in gradients if gradient is not None]
         return *present, *(grad.new_empty(0) for _ in range(self.gradient_count - len(present)))
 
     def gradients(self, x: X, kept: Sequence[Tensor], grad: Tensor, backend: str) -> Gradients:
