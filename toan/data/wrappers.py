@@ -2,6 +2,7 @@
 
 import bisect
 import hashlib
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,9 @@ def are_plain(wrappers: list[Any]) -> bool:
 def file_of(dataset: Any, position: int) -> Path | None:
     """The file that an item is made from, if it is an item of torchvision's ImageFolder."""
     (*wrappers, innermost), position = unwrap(dataset, position)
-    reader_module = getattr(type(innermost).__getitem__, "__module__", None)
-    if reader_module == "torchvision.datasets.folder" and are_plain(wrappers):
+    folders = sys.modules.get("torchvision.datasets.folder")  # whoever has an ImageFolder has it
+    is_folder = folders and type(innermost).__getitem__ is folders.DatasetFolder.__getitem__
+    if is_folder and are_plain(wrappers):
         return Path(innermost.samples[position][0])
     return None
 

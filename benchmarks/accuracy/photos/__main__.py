@@ -13,7 +13,7 @@ from torch import Tensor
 from benchmarks.accuracy.photos import draws
 from benchmarks.accuracy.photos.features import EXAMPLES, QUERIES, SUBJECTS, Store, opened
 from toan.prediction import encoding
-from toan.prediction.encoded import Encoded, concatenated, directions
+from toan.prediction.encoded import Encoded, directions
 from toan.prediction.loading import DEFAULT
 from toan.prediction.scorer import Method, Scorer
 from toan.prediction.trained import trained_method
@@ -21,7 +21,6 @@ from toan.runs import PACKAGED
 
 RESULTS = Path(__file__).parents[2] / "results" / "photos.json"
 RESNET, DINOV2_BASE = "timm:resnet18.a1_in1k", "timm:vit_base_patch14_reg4_dinov2.lvd142m"
-SHOTS = {"1 to 5": (1, 5), "1": (1, 1), "2": (2, 2), "3": (3, 3), "5": (5, 5)}
 WAYS, DRAWS, FEW_DRAWS = 20, 20, 10
 WITH_COPIES = 2  # the first photos of each class, of which changed copies are encoded too
 LABELLED = 5  # queries of each class on which a classifier is calibrated
@@ -53,40 +52,38 @@ def votes(store: Store) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for subject in SUBJECTS:
         encoded = store.encoded(subject)
-        for name, shots in SHOTS.items():
-            # Five examples of every grocery are all that there are.
-            count = 1 if (subject, name) == ("groceries", "5") else DRAWS
+        for shots in (1, 2, 3):
             pooled, blended, weights = [], [], []
-            for scorer, query, truth in tasks(encoded, subject, count, len(encoded[0]), shots):
+            for scorer, query, truth in tasks(
+                encoded, subject, DRAWS, len(encoded[0]), (shots, shots)
+            ):
                 pooled.append(draws.percent(scorer.pooled(query.features).argmax(1) == truth))
                 blended.append(draws.percent(scorer(query).logits.argmax(1) == truth))
                 weights.append(scorer.vote_weight)
             gains = [after - before for before, after in zip(pooled, blended, strict=True)]
-            result[f"{subject}, {name}"] = {
-                "draws": count,
+            result[f"{subject}, {shots}"] = {
+                "draws": DRAWS,
                 **draws.mean_and_interval("pooled", pooled),
                 **draws.mean_and_interval("blended", blended),
                 **draws.mean_and_interval("gain", gains),
-                "errors_removed": 100 * sum(gains) / (100 * count - sum(pooled)),
+                "errors_removed": 100 * sum(gains) / (100 * DRAWS - sum(pooled)),
                 "draws_that_vote": draws.percent(torch.tensor(weights) > 0),
             }
     return result
 
 
 def trust(store: Store) -> dict[str, Any]:
-    """Calibration and strangers, with and without the tokens."""
+    """Calibration and strangers."""
     result = {}
     for subject in SUBJECTS:
         encoded = store.encoded(subject)
         result[f"{subject}, 1 to 5"] = draws.trust(tasks(encoded, subject, DRAWS))
         result[f"{subject}, 2"] = draws.trust(tasks(encoded, subject, DRAWS, shots=(2, 2)))
-        pooled = tasks(encoded.without_tokens(), subject, DRAWS)
-        result[f"{subject}, 1 to 5, pooled"] = draws.trust(pooled)
     return result
 
 
 def one_shot(store: Store) -> dict[str, Any]:
-    """Calibration by altered copies, and by the prior alone."""
+    """Calibration by altered copies."""
     result = {}
     for subject in SUBJECTS:
         features = store.encoded(subject).features
@@ -95,54 +92,17 @@ def one_shot(store: Store) -> dict[str, Any]:
         distances[:, :WITH_COPIES] = 1 - F.cosine_similarity(
             features[:, :WITH_COPIES].flatten(2), copies.flatten(2), dim=2
         )
-        for ways in (5, WAYS):
-            for name in ("altered copies", "the prior"):
-                found = _one_shot_tasks(features, distances.flatten(), ways, name == "the prior")
-                result[f"{subject}, {ways} ways, {name}"] = draws.trust(found)
+        result[subject] = draws.trust(_one_shot_tasks(features, distances.flatten()))
     return result
 
 
-def _one_shot_tasks(features: Tensor, distances: Tensor, ways: int, prior: bool) -> Iterator[Task]:
+def _one_shot_tasks(features: Tensor, distances: Tensor) -> Iterator[Task]:
     photos = Encoded(features.flatten(0, 1))
     for seed in range(3 * DRAWS):
-        drawn = draws.draw(features.shape[:2], seed, ways, (1, 1), WITH_COPIES)
+        drawn = draws.draw(features.shape[:2], seed, WAYS, (1, 1), WITH_COPIES)
         scorer = Scorer(Method(), photos.rows(drawn.support), drawn.labels)
-        if prior:
-            scorer.has_enough_tests = True
-        else:
-            scorer.spread = distances[drawn.support[: encoding.ALTERED_COPIES]].mean().item()
+        scorer.spread = distances[drawn.support[: encoding.ALTERED_COPIES]].mean().item()
         yield scorer, photos.rows(drawn.query), drawn.truth
-
-
-def shaken(images: Tensor) -> Tensor:
-    """The next shot of a burst."""
-    return encoding.warped(images, zoom=0.96, shift=0.03, degrees=2, light=0.1, mirror=False)
-
-
-def bursts(store: Store) -> dict[str, Any]:
-    """Two photos a class, each with a shaken copy: copies left out together, and one by one."""
-    result = {}
-    for subject in SUBJECTS:
-        encoded = store.encoded(subject).without_tokens()
-        copies = draws.flattened(store.encoded(subject, count=WITH_COPIES, change=shaken))
-        photos, size = draws.flattened(encoded), encoded.features.shape[:2]
-        for name in ("together", "one by one"):
-            found, checks = [], []
-            for seed in range(DRAWS):
-                drawn = draws.draw(size, seed, WAYS, (2, 2), WITH_COPIES)
-                classes, shots = torch.unravel_index(drawn.support, size)
-                parts = photos.rows(drawn.support), copies.rows(classes * WITH_COPIES + shots)
-                labels = drawn.labels.repeat(2)
-                scorer = Scorer(Method(), concatenated(parts), labels)
-                if name == "one by one":
-                    scorer.groups = torch.arange(len(labels))
-                answers = scorer.labels_when_left_out()
-                checks.append(
-                    draws.percent(torch.tensor([*answers.values()]) == labels[[*answers]])
-                )
-                found.append((scorer, photos.rows(drawn.query), drawn.truth))
-            result[f"{subject}, {name}"] = draws.trust(found) | {"check": sum(checks) / DRAWS}
-    return result
 
 
 def on_white(images: Tensor) -> Tensor:
@@ -160,11 +120,11 @@ def calibrated(store: Store) -> dict[str, Any]:
     for name in ("1 to 5", "1 on white"):
         before, after = [], []
         for seed in range(DRAWS):
-            if name in SHOTS:
-                drawn = draws.draw(size, seed, WAYS, SHOTS[name], EXAMPLES)
+            if name == "1 to 5":
+                drawn = draws.draw(size, seed, WAYS, (1, 5), EXAMPLES)
                 support = photos.rows(drawn.support)
             else:
-                drawn = draws.draw(size, seed, WAYS, SHOTS["1"], EXAMPLES)
+                drawn = draws.draw(size, seed, WAYS, (1, 1), EXAMPLES)
                 support = pictures.rows(drawn.support // size[1])
             plain, fitted = (Scorer(Method(), support, drawn.labels) for _ in range(2))
             plain.has_enough_tests = True  # with one shot, the prior alone then decides
@@ -216,7 +176,7 @@ def trained(store: Store) -> dict[str, Any]:
 
 PARTS: dict[str, Callable[[Store], dict[str, Any]]] = {
     part.__name__: part
-    for part in (votes, trust, one_shot, bursts, calibrated, rounding, resnet, base, trained)
+    for part in (votes, trust, one_shot, calibrated, rounding, resnet, base, trained)
 }
 
 
