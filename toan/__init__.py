@@ -11,7 +11,7 @@ from toan.prediction.classifier import Classifier, Prediction
 from toan.runs import load
 from toan.training.api import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "TOAN",

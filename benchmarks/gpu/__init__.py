@@ -1,1 +1,1 @@
-"""Tools for the Triton kernels: the GPU report, the tuner, and the compiler's figures."""
+"""Tools for the GPU kernels: the GPU report, and the compiler's figures."""

@@ -12,7 +12,6 @@ from toan_kernels.ops.common.checks import expect_operand, expect_shape
 from toan_kernels.ops.common.labels import check_labels, sort_by_class
 from toan_kernels.ops.common.traced import is_traced
 
-
 View = tuple[torch.Size, tuple[int, ...]]  # a shape and its strides
 
 

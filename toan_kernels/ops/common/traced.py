@@ -139,7 +139,7 @@ class CustomOp(Generic[X]):
         """The backward pass where it is traced, or is differentiated in turn."""
         if torch.is_grad_enabled():  # create_graph=True
             return reference_gradients(x, grad)
-        kept_or_none = kept or [None] * self.kept_count
+        kept_or_none: Sequence[Tensor | None] = kept or [None] * self.kept_count
         return self.backward_op(grad, *values_of(x), *kept_or_none, backend)
 
     # What `torch.library` calls.
