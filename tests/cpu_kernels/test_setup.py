@@ -71,6 +71,9 @@ def test_a_compile_error_fails_the_build(project):
 
 
 def test_the_sdist_holds_every_source(project):
+    (project / "package").mkdir()  # the CUDA sources go with the Python ones
+    (project / "package" / "__init__.py").touch()
+    (project / "setup.cfg").write_text("[metadata]\nname = toan\n[options]\npackages = package\n")
     assert setup(project, "sdist").returncode == 0
     with tarfile.open(next((project / "dist").iterdir())) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
