@@ -137,10 +137,10 @@ class Folding(NamedTuple):
 
     weight: Tensor  # [O, c, k, k]
     bias: Tensor | None  # [O], as are the batch norm's four
-    gain: Tensor
-    shift: Tensor
-    mean: Tensor
-    variance: Tensor
+    gain: Tensor | None  # without this and the variance, the weight is only cast
+    shift: Tensor | None  # None is 0, here and in the bias and the mean
+    mean: Tensor | None
+    variance: Tensor | None
     eps: float
     dtype: torch.dtype  # of the resulting weight
 

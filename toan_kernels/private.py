@@ -107,6 +107,19 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def registries(module: nn.Module) -> list[dict[Any, Any]]:
+    """The dicts that hold a module's own layers, tensors and hooks. They are changed in place."""
+    hooks = [module._forward_hooks, module._forward_pre_hooks]
+    hooks += module._backward_hooks, module._backward_pre_hooks
+    return [module._modules, module._parameters, module._buffers, *hooks]
+
+
+def global_hooks() -> list[dict[Any, Any]]:
+    """The dicts of the hooks that are set on all modules."""
+    hooks = [all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks]
+    return [*hooks, all_modules._global_backward_hooks, all_modules._global_backward_pre_hooks]
+
+
 def has_forward_pre_hooks(module: nn.Module) -> bool:
     """Pruning and the older weight and spectral norms set a layer's weight in such a hook."""
     return bool(module._forward_pre_hooks)

@@ -201,9 +201,13 @@ def normalise(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def fold(x: Folding) -> tuple[Tensor, Tensor]:
+    offset = x.weight.new_zeros(x.weight.shape[0]) if x.bias is None else x.bias
+    if x.gain is None or x.variance is None:
+        return x.weight.to(x.dtype), at_least_float32(offset)
     gain = x.gain * torch.rsqrt(at_least_float32(x.variance) + x.eps)
-    offset = -x.mean if x.bias is None else x.bias - x.mean
-    return (x.weight * gain[:, None, None, None]).to(x.dtype), x.shift + gain * offset
+    bias = gain * (offset if x.mean is None else offset - x.mean)
+    weight = (x.weight * gain[:, None, None, None]).to(x.dtype)
+    return weight, bias if x.shift is None else x.shift + bias
 
 
 def stem_moments(x: Images) -> tuple[Tensor, Tensor]:

@@ -36,11 +36,13 @@ class Embedding(nn.Module):
         if self.norm.training:
             maps = F.linear(maps, self.conv.weight.flatten(1), self.conv.bias).movedim(-1, 1)
             return normalise(maps, self.norm, SLOPE, False, backend)
-        weight, bias = fold_running(self.conv, self.norm, backend)
-        rows = F.leaky_relu_(
-            F.linear(maps.flatten(0, 2), weight.flatten(1), bias.to(weight)), SLOPE
-        )
-        return rows.unflatten(0, maps.shape[:-1]).movedim(-1, 1)
+        return embed(maps, *fold_running(self.conv, self.norm, backend)).movedim(-1, 1)
+
+
+def embed(maps: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """d on maps […, c], with its batch norm folded into this weight and bias."""
+    rows = F.linear(maps.flatten(0, -2), weight.flatten(1), bias.to(weight))
+    return F.leaky_relu_(rows, SLOPE).view(*maps.shape[:-1], weight.shape[0])
 
 
 class TOMM(nn.Module):

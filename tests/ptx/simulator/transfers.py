@@ -134,3 +134,8 @@ def barrier(threads, instruction):
 @executes("fence")
 def fence(threads, instruction):
     """Every write is seen at once here, so a missing fence goes unnoticed."""
+
+
+@executes("griddepcontrol")
+def wait_for_the_launch_ahead(threads, instruction):
+    """Launches run one after another here."""

@@ -33,9 +33,13 @@ class StemMomentsPlan(CpuPlan[Images]):
         return (centre + offset, products[:TAPS] - offset.outer(offset)), ()
 
 
+def stem_weights(weight: Tensor, bias: Tensor) -> Tensor:
+    """[TAPS + 1, padded channels], with the bias last."""
+    return padded(torch.cat([weight.float().permute(2, 3, 1, 0).flatten(0, 2), bias[None]]))
+
+
 def _stem_inputs(x: Stem) -> tuple[Tensor, Tensor, float]:
-    taps = x.weight.float().permute(2, 3, 1, 0).flatten(0, 2)
-    return x.images.float(), padded(torch.cat([taps, x.bias[None]])), x.slope
+    return x.images.float(), stem_weights(x.weight, x.bias), x.slope
 
 
 class StemPlan(CpuPlan[Stem]):

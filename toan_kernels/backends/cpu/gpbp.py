@@ -60,7 +60,8 @@ def relate(
     else:
         channels, size = len(x.conv_weight), winograd.output_size(height, width, x.padding, pool)
         out = empty_padded(batch, queries, ways, *size, channels)
-        conv = winograd.describe_forward(x.conv_weight, x.conv_bias, out, x.padding, slope, pool)
+        weights = x.conv_weight, x.conv_bias
+        conv = winograd.describe_forward(*weights, out.shape, x.padding, slope, pool)
     run(kernel, source, _bilinear(x), conv, out.flatten(0, 1))
     return trimmed(out, channels, x.features.dtype)
 

@@ -9,7 +9,7 @@ from toan_kernels.backends.cpu.runtime import empty
 from toan_kernels.backends.cpu.tomm import TommPlan
 from toan_kernels.backends.plan import Saved
 from toan_kernels.backends.reference import pool_and_activate
-from toan_kernels.inputs import AlignedRelation, Relation
+from toan_kernels.inputs import AlignedRelation, Relation, tensors_of
 
 CHUNK = 1 << 22  # elements of prototypes that exist at a time, where the two run in turn
 
@@ -20,6 +20,10 @@ class OnePassPlan(CpuPlan[AlignedRelation]):
     def __init__(self, x: AlignedRelation, differentiated: bool) -> None:
         super().__init__(x, differentiated)
         self.tomm = TommPlan(x.attention, differentiated=False)
+        self.contiguous = all(tensor.is_contiguous() for tensor in tensors_of(x))
+
+    def lay_out(self, x: AlignedRelation) -> AlignedRelation:
+        return x if self.contiguous else super().lay_out(x)
 
     def forward(self, x: AlignedRelation) -> tuple[Tensor, Saved]:
         if self.tomm.dtype != torch.float32:

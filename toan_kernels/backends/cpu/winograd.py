@@ -1,7 +1,8 @@
 """The Winograd 3×3 conv on the CPU. Maps are [N, h, w, channels]."""
 
 import math
-from functools import partial
+from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -45,6 +46,7 @@ def tile_products(tile: tuple[int, int], height: int, width: int) -> int:
     return tiles * (tile[0] + 2) * (tile[1] + 2)
 
 
+@lru_cache(maxsize=1024)
 def winograd_tile(inputs: int, maps: int, height: int, width: int) -> tuple[int, int]:
     """A tile's height and width, for this many input channels and outputs of this size.
 
@@ -75,11 +77,17 @@ def _transformed(weight: Tensor, order: tuple[int, ...], out_size: tuple[int, ..
 
 
 def describe_forward(
-    weight: Tensor, bias: Tensor, out: Tensor, padding: int, slope: float = 1.0, pool: bool = False
+    weight: Tensor,
+    bias: Tensor,
+    out: Sequence[int],
+    padding: int,
+    slope: float = 1.0,
+    pool: bool = False,
 ) -> Any:
-    """The kernels' description of the conv that fills `out`."""
-    size = (side * (2 if pool else 1) for side in out.shape[-3:-1])
-    weights = _transformed(weight, (1, 3, 2, 0), (out.shape[:-3].numel(), *size))
+    """The kernels' description of the conv whose result has the shape `out`."""
+    step = 2 if pool else 1
+    size = math.prod(out[:-3]), out[-3] * step, out[-2] * step
+    weights = _transformed(weight, (1, 3, 2, 0), size)
     return dict(weights=weights, bias=padded(bias), padding=padding, slope=slope, pool=pool)
 
 
@@ -99,13 +107,18 @@ def weight_gradient(weight: Tensor, sums: Tensor) -> Tensor:
     return taps.to(weight.dtype, memory_format=torch.contiguous_format, copy=True)
 
 
+def convolve(x: Conv) -> Tensor:
+    count, height, width, _ = x.maps.shape
+    outputs = x.weight.shape[0]
+    out = empty_padded(count, *output_size(height, width, x.padding, x.pool), outputs)
+    conv = describe_forward(x.weight, x.bias, out.shape, x.padding, x.slope, x.pool)
+    run("conv_forward", padded(x.maps), conv, out)
+    return trimmed(out, outputs, x.maps.dtype)
+
+
 class ConvPlan(CpuPlan[Conv]):
     def forward(self, x: Conv) -> tuple[Tensor, Saved]:
-        count, height, width, _ = x.maps.shape
-        out = empty_padded(count, *output_size(height, width, x.padding, x.pool), len(x.weight))
-        conv = describe_forward(x.weight, x.bias, out, x.padding, x.slope, x.pool)
-        run("conv_forward", padded(x.maps), conv, out)
-        return trimmed(out, len(x.weight), x.maps.dtype), ()
+        return convolve(x), ()
 
     def backward(self, x: Conv, saved: Saved, grad: Tensor) -> Gradients:
         """For a conv with no activation or pool."""

@@ -5,16 +5,18 @@ import functools
 import sys
 import threading
 import warnings
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import torch
 
-from toan_kernels.backends.first_use import blocks, cuda_kernel, gpu, store
+from toan_kernels.backends.first_use import blocks, cuda_kernel, gpu, inference, store
 from toan_kernels.backends.first_use.check import Choice, DeviceFault, check_and_time
 from toan_kernels.backends.first_use.cuda_kernel import CudaKey
 from toan_kernels.backends.first_use.key import RACED, key_of
 from toan_kernels.backends.first_use.store import Key
+from toan_kernels.backends.steps import CheckedStep, Job
 from toan_kernels.inputs import OPS, map_tensors
 
 PLEASE_REPORT = "Please send us this message and the output of `python -m toan_kernels`."
@@ -37,6 +39,13 @@ def winner(x: Any, differentiated: bool) -> str | None:
 def cuda_or_triton(x: Any) -> str | None:
     """As `winner`, for a forward pass that the cuda back end covers."""
     return _backend_for(cuda_kernel.key_of(OPS[type(x)], x), x)
+
+
+def winner_of_steps(
+    steps: Sequence[CheckedStep], jobs: Sequence[Job], device: torch.device, dtype: torch.dtype
+) -> str | None:
+    """As `winner`, for the steps and the fold of a model's inference."""
+    return _backend_for(inference.key_of(steps, jobs, device, dtype), (steps, jobs))
 
 
 def _backend_for(key: Key, x: Any) -> str | None:
@@ -69,7 +78,8 @@ def _check_in_a_thread(key: Key, x: Any) -> Choice:
     _announce("the conv blocks" if isinstance(key, blocks.BlockKey) else key.op)
     # The compiler's garbage keeps the check's frames alive. A tensor of the caller's in one of them
     # would stay in the pool of a compiled graph, which PyTorch then takes for a leak.
-    x = map_tensors(x, _without_values)
+    if not isinstance(key, inference.StepsKey):  # steps hold only a model's own weights
+        x = map_tensors(x, _without_values)
     on_the_callers_stream = gpu.beside_the_caller(key.device)
     outcome: Future[Choice] = Future()
     cancelled = threading.Event()
@@ -79,6 +89,8 @@ def _check_in_a_thread(key: Key, x: Any) -> Choice:
             with on_the_callers_stream:
                 if isinstance(key, blocks.BlockKey):
                     outcome.set_result(blocks.check_block(key, x))
+                elif isinstance(key, inference.StepsKey):
+                    outcome.set_result(inference.check_steps(key, *x))
                 elif isinstance(key, CudaKey):
                     outcome.set_result(cuda_kernel.check_kernel(key, x))
                 else:

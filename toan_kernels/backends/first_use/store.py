@@ -10,10 +10,11 @@ from triton.runtime.cache import FileCacheManager
 from toan_kernels.backends.first_use.blocks import BlockKey
 from toan_kernels.backends.first_use.check import Choice
 from toan_kernels.backends.first_use.cuda_kernel import CudaKey
+from toan_kernels.backends.first_use.inference import StepsKey
 from toan_kernels.backends.first_use.key import CacheKey
 from toan_kernels.backends.triton.tables import cache_folder, digest
 
-Key = CacheKey | BlockKey | CudaKey
+Key = CacheKey | BlockKey | CudaKey | StepsKey
 
 
 def read(key: Key) -> Choice | None:
