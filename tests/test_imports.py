@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import toan_kernels
+from toan_kernels.nn import planning
 
 ROOT = Path(__file__).parents[1]
 
@@ -32,6 +33,7 @@ FOR_THE_MODEL = {
         *("is_plain", "conv_norm", "conv3x3", "at_least_float32"),
     ],
     "toan_kernels.private": ["has_hooks"],
+    "toan_kernels.nn.planning": planning.__all__,
     "toan_kernels.backends": ["Backend", "BACKENDS", "why_not", "choose"],
 }
 

@@ -17,9 +17,12 @@ from toan.models.episode import (
     check_pixels,
     check_query_labels,
 )
+from toan.models.inference.head import Head
+from toan.models.inference.plan import Plans, find_plan
 from toan.models.modes import placement
 from toan.models.options import constructor_arguments
 from toan_kernels.nn import at_least_float32
+from toan_kernels.nn.planning import Planner
 
 
 class FewShotModel(nn.Module):
@@ -40,6 +43,9 @@ class FewShotModel(nn.Module):
     # A built-in model's name in `create_model` and in run folders. Subclasses don't inherit it.
     builtin_name: ClassVar[str]
     has_encoder: ClassVar[bool] = True  # only the adapter of a plain module has none
+    # Outside `__dict__`, so that no copy, pickle or replica of the model takes them along.
+    __slots__ = ("_plans",)
+    _plans: Plans | None
     _arguments: dict[str, Any]
     _asked: dict[str, Any]  # the encoder's options from `create_model`
 
@@ -120,10 +126,17 @@ class FewShotModel(nn.Module):
 
         Without labels, both may have one more leading axis, of independent episodes.
         """
-        labels, ways = self._check_images(support, labels, query, ways)
+        plan = find_plan(self, support, query)
+        device = self.device if plan is None else plan.device
+        labels, ways = self._check_images(support, labels, query, ways, device)
 
         def one_episode(support: Tensor, query: Tensor) -> Tensor:
-            support, query = self._encode_episode(support, query)
+            if plan is None or plan.encoder is None:
+                support, query = self._encode_episode(support, query)
+            elif plan.head is None:
+                support, query = plan.encode_episode(support, query)
+            else:
+                return plan.logits(support, labels, query, ways)
             return self.compare_unchecked(support, labels, query, ways)
 
         if support.ndim == 6:
@@ -135,7 +148,8 @@ class FewShotModel(nn.Module):
         check_maps("images", images, "N", (3, self.image_size, self.image_size), self.device)
         if images.is_cpu:  # elsewhere the check would wait for the device
             check_pixels("images", images)
-        return self.encoder(images)
+        plan = find_plan(self, images)
+        return self.encoder(images) if plan is None or plan.encoder is None else plan.encode(images)
 
     def compare(
         self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int | None = None
@@ -187,6 +201,9 @@ class FewShotModel(nn.Module):
         self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int
     ) -> Tensor:
         """`compare` for one episode whose features and labels are known to be right."""
+        plan = find_plan(self, support, query)
+        if plan is not None and plan.can_compare(support, query):
+            return plan.compare(support, labels, query, ways)
         if self.customises("logits"):  # which may call `view`. Our own are faster channels-last
             support, query = support.contiguous(), query.contiguous()
         if self.training or torch.compiler.is_compiling():
@@ -208,10 +225,15 @@ class FewShotModel(nn.Module):
             )
 
     def _check_images(
-        self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int | None
+        self,
+        support: Tensor,
+        labels: Tensor | None,
+        query: Tensor,
+        ways: int | None,
+        device: torch.device,
     ) -> tuple[Tensor | None, int]:
         shape = (3, self.image_size, self.image_size)
-        checked = check_episode(support, labels, query, ways, shape, self.device)
+        checked = check_episode(support, labels, query, ways, shape, device)
         # On a GPU this waits for the device, as the check of the labels has done already.
         if query.is_cpu or labels is not None:
             check_pixels("support", support)
@@ -227,6 +249,14 @@ class FewShotModel(nn.Module):
         else:
             features, query = self.encoder(images), self.encoder(query)
         return features.unflatten(0, support.shape[:-3]), query
+
+    def _plan_head(self, planner: Planner) -> Head | None:
+        """A built-in model's `logits` as planned steps, where its parts are plain."""
+        return None
+
+    def _apply(self, *args: Any, **keywords: Any) -> Any:
+        self._plans = None  # which would keep the tensors that a move to another device replaces
+        return super()._apply(*args, **keywords)
 
     def _can_cut(self) -> bool:
         """Whether each (query, class) pair is known to be scored apart from the others."""

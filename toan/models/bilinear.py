@@ -24,9 +24,24 @@ def make_gpbp(channels: int, bilinear_dim: int, groups: int, grouping: str) -> G
     return init_convs(GPBP(channels, bilinear_dim, groups))
 
 
-def for_each_query(prototypes: Tensor, query: Tensor) -> Tensor:
-    """[P, C, c, h, w], as GPBP takes them, also from prototypes [C, c, h, w] that queries share."""
-    return prototypes.expand(query.shape[0], *prototypes.shape[-4:])
+class Relation:
+    """Z [P, C, M, h, w] of prototypes and queries, before it is computed.
+
+    The prototypes are [P, C, c, h, w], or [C, c, h, w] if all queries share them.
+    """
+
+    def __init__(self, relate: nn.Module, prototypes: Tensor, query: Tensor) -> None:
+        self.relate, self.query = relate, query
+        self.prototypes = prototypes.expand(query.shape[0], *prototypes.shape[-4:])
+
+    def written(self) -> Tensor:
+        return self.relate(self.prototypes, self.query)
+
+    def scored_by(self, score: Comparator) -> Tensor:
+        """`score(Z)`. GPBP's kernel takes in a plain comparator's first conv, and writes no Z."""
+        if not can_fuse_conv(self.relate, score):
+            return score(self.written())
+        return score.finish(self.relate(self.prototypes, self.query, **score.first_conv()))
 
 
 def can_fuse_conv(relate: nn.Module, score: nn.Module) -> bool:

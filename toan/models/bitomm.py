@@ -11,11 +11,14 @@ from toan.models.align import class_means
 from toan.models.base import FewShotModel
 from toan.models.blocks import has_kernels
 from toan.models.encoders import EncoderSource
+from toan.models.inference.bitomm import plan_bitomm
+from toan.models.inference.head import Head
 from toan.models.layout import descriptors
 from toan.models.transformer import PreNormLayer
 from toan_kernels import tomm_distance
 from toan_kernels.backends import Backend
 from toan_kernels.nn import at_least_float32
+from toan_kernels.nn.planning import Planner
 
 # Two learned factors start at these values.
 SHARPNESS = 8.0  # multiplies the attention's cosines
@@ -51,8 +54,13 @@ class BiTOMM(FewShotModel):
         nn.init.zeros_(self.weigh.weight)
 
     def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        shape = support.shape[:-3]
         parts, _ = self.embed(torch.cat([support.flatten(0, -4), query]))
+        return self.compare_parts(parts, support.shape[:-3], labels, ways)
+
+    def compare_parts(
+        self, parts: Parts, shape: torch.Size, labels: Tensor | None, ways: int
+    ) -> Tensor:
+        """The logits, from the parts of supports [*shape] and then those of the queries."""
         shots = Parts(*(x[: shape.numel()] for x in parts))
         queries = Parts(*(x[shape.numel() :] for x in parts))
         # A query is rebuilt from all the shots of a class, and each shot from the query.
@@ -116,3 +124,8 @@ class BiTOMM(FewShotModel):
             return positions * channels
         # Other back ends write attention matrices: up to two heads' for each of the two images.
         return positions * max(channels, 4 * positions)
+
+    def _plan_head(self, planner: Planner) -> Head | None:
+        if any(self.customises(method) for method in ("embed", "distance", "compare_parts")):
+            return None
+        return plan_bitomm(self, Parts, planner)

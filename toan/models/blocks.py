@@ -40,14 +40,19 @@ def logits_in_blocks(
     may_cut: Callable[[], bool],
 ) -> Tensor:
     """`logits(support, labels, query, ways)`, a block at a time if the episode is large."""
-    block = CPU_BLOCK if query.is_cpu else GPU_BLOCK
-    if pair_size * len(query) * support.shape[:-3].numel() <= block or not may_cut():
+    if fits_one_block(support, query, pair_size) or not may_cut():
         return logits(support, labels, query, ways)
+    block = CPU_BLOCK if query.is_cpu else GPU_BLOCK
     pairs, columns = max(1, block // pair_size), []
     for shots, shot_labels, classes, step in class_blocks(support, labels, ways, len(query), pairs):
         rows = [logits(shots, shot_labels, some, classes) for some in query.split(step)]
         columns.append(torch.cat(rows))
     return torch.cat(columns, 1)
+
+
+def fits_one_block(support: Tensor, query: Tensor, pair_size: int) -> bool:
+    pairs = query.shape[0] * support.shape[:-3].numel()
+    return pair_size * pairs <= (CPU_BLOCK if query.is_cpu else GPU_BLOCK)
 
 
 def has_kernels(backend: Backend, maps: Tensor) -> bool:

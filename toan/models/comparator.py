@@ -78,8 +78,3 @@ class Comparator(Regressor):
         """The first conv's output [P, C, 64, h, w] -> logits [P, C]."""
         maps = on_maps(lambda y: self.block2(self.block1.finish(y)), convolved)
         return self.regress(maps.flatten(2))
-
-    def finish_pooled(self, pooled: Tensor) -> Tensor:
-        """As `finish` in eval mode, after the first pool, which commutes with the activation."""
-        maps = on_maps(self.block2, F.leaky_relu(pooled, self.block1.slope))
-        return self.regress(maps.flatten(2))

@@ -6,13 +6,12 @@ from torch import Tensor
 
 from toan.models.align import make_tomm, tomm_size
 from toan.models.base import FewShotModel
-from toan.models.bilinear import can_fuse_conv, for_each_query, make_gpbp, relation_size
-from toan.models.blocks import has_batch_statistics
+from toan.models.bilinear import Relation, make_gpbp, relation_size
 from toan.models.comparator import Comparator, regression_loss
 from toan.models.encoders import EncoderSource
-from toan.models.layout import channels_last
-from toan_kernels import TOMM, tomm_gpbp
-from toan_kernels.nn import is_plain
+from toan.models.inference.head import Head
+from toan.models.inference.one_pass import plan_one_pass
+from toan_kernels.nn.planning import Planner
 
 
 class TOAN(FewShotModel):
@@ -49,11 +48,9 @@ class TOAN(FewShotModel):
         self.score = Comparator(bilinear_dim, side)
 
     def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        if can_fuse_conv(self.relate, self.score):
-            return fused_logits(self, support, labels, query, ways)  # the same, with no Z written
-        prototypes = for_each_query(self.align(query, support, labels, ways), query)  # Eq. 5 and 6
-        relation = self.relate(prototypes, query)  # Z, Eq. 7 to 11: [P, C, M, h, w]
-        return self.score(relation)  # Eq. 12: [P, C]
+        prototypes = self.align(query, support, labels, ways)  # Eq. 5 and 6: [P, C, c, h, w]
+        relation = Relation(self.relate, prototypes, query)  # Eq. 7 to 11: Z, never written whole
+        return relation.scored_by(self.score)  # Eq. 12: [P, C]
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -63,38 +60,12 @@ class TOAN(FewShotModel):
 
     def relations(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         """Z averaged over positions, [P, C, M], for the paper's t-SNE picture."""
-        prototypes = for_each_query(self.align(query, support, labels, ways), query)
-        return self.relate(prototypes, query).mean((-2, -1))
+        prototypes = self.align(query, support, labels, ways)
+        return Relation(self.relate, prototypes, query).written().mean((-2, -1))
 
     def pair_size(self, query: Tensor) -> int:
         relation = relation_size(self.relate, self.score, self.bilinear_dim, query)
         return max(tomm_size(self.align, query), relation)
 
-
-def fused_logits(
-    model: TOAN, support: Tensor, labels: Tensor | None, query: Tensor, ways: int
-) -> Tensor:
-    """`TOAN.logits` with the comparator's first conv inside GPBP's kernel."""
-    align, relate, score = model.align, model.relate, model.score
-    if not is_plain(align, TOMM) or any(map(has_batch_statistics, (align, relate, score))):
-        # GPBP's batch statistics need all the prototypes first.
-        prototypes = for_each_query(align(query, support, labels, ways), query)
-        return score.finish(relate(prototypes, query, **score.first_conv()))
-
-    # The other positions never reach the logit. One copy serves both uses of the query.
-    query = channels_last(query[..., : score.used_side, : score.used_side])
-    embedded_query, key = align.embed(query, support)
-    weights: dict[str, Any] = relate.folded() | score.first_conv()
-    pooled = tomm_gpbp(  # Eq. 4 in one pass, which writes no prototype either
-        embedded_query,
-        key,
-        support,
-        query_features=query,
-        labels=labels,
-        ways=ways,
-        softmax=align.softmax,
-        backend=align.backend,
-        conv_pool=True,
-        **weights,
-    )
-    return score.finish_pooled(pooled)
+    def _plan_head(self, planner: Planner) -> Head | None:
+        return plan_one_pass(self.align, self.relate, self.score, self.feature_shape[-1], planner)

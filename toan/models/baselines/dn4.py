@@ -11,10 +11,13 @@ from toan.models.backbones import DN4_BACKBONES
 from toan.models.base import FewShotModel
 from toan.models.blocks import row_by_row
 from toan.models.encoders import EncoderSource
+from toan.models.inference.baselines import plan_dn4
+from toan.models.inference.head import Head
 from toan.models.layout import descriptors
 from toan_kernels import nearest
 from toan_kernels.backends import Backend
 from toan_kernels.nn import at_least_float32, is_plain
+from toan_kernels.nn.planning import Planner
 
 NEIGHBOURS = 3  # the paper's k
 
@@ -58,6 +61,11 @@ class DN4(FewShotModel):
         if self.can_fuse():
             return 2 * NEIGHBOURS * positions  # the indices are twice as wide as floats
         return positions * max(channels, positions)
+
+    def _plan_head(self, planner: Planner) -> Head | None:
+        if not self.can_fuse():
+            return None
+        return plan_dn4(NEIGHBOURS, self.backend, self.feature_shape, planner)
 
 
 def _directions(maps: Tensor) -> Tensor:

@@ -10,6 +10,10 @@ from toan.models.base import FewShotModel
 from toan.models.baselines.metric import COSINE_SCALE, Cosine
 from toan.models.blocks import row_by_row
 from toan.models.encoders import EncoderSource
+from toan.models.inference.baselines import plan_matchingnet
+from toan.models.inference.head import Head
+from toan_kernels.nn import is_plain
+from toan_kernels.nn.planning import Planner
 
 
 class MatchingNet(FewShotModel):
@@ -27,6 +31,12 @@ class MatchingNet(FewShotModel):
 
     def pair_size(self, query: Tensor) -> int:
         return tomm_size(self.align, query)
+
+    def _plan_head(self, planner: Planner) -> Head | None:
+        plain = is_plain(self.align, ClassMean) and is_plain(self.relate, Cosine)
+        if not (plain and is_plain(self.score, AttentionVote)):
+            return None
+        return plan_matchingnet(self.score, self.feature_shape, planner)
 
 
 class MatchingNetTOMM(MatchingNet):
@@ -52,11 +62,11 @@ class AttentionVote(nn.Module):
     """
 
     def forward(self, cosines: Tensor, labels: Tensor | None, ways: int) -> Tensor:
-        # Exponents lie in [-60, 0], which float32 holds without a running maximum.
-        attention = torch.exp(COSINE_SCALE * (cosines - 1))
+        # Exponents lie in [-30, 30], which float32 holds without a running maximum.
+        attention = torch.exp(COSINE_SCALE * cosines)
         if labels is None:
             share = attention.unflatten(1, (ways, -1)).mean(2)
         else:
             sums = attention.new_zeros(attention.shape[0], ways).index_add(1, labels, attention)
             share = sums / count_shots(labels, ways)
-        return share.log() + COSINE_SCALE
+        return share.log()

@@ -14,9 +14,12 @@ from toan.models.blocks import row_by_row
 from toan.models.comparator import Regressor, regression_loss
 from toan.models.encoders import EncoderSource
 from toan.models.episode import check_query_labels
+from toan.models.inference.baselines import plan_lrpabn, plan_pabn
+from toan.models.inference.head import Head
 from toan.models.layout import descriptors
 from toan.models.options import check_options
 from toan_kernels.nn import at_least_float32, conv_norm, is_plain
+from toan_kernels.nn.planning import Planner
 
 HIDDEN = 64
 ROOT_EPSILON = 1e-8  # keeps the slope of the square root finite at 0
@@ -50,7 +53,7 @@ class PairwiseBilinear(FewShotModel):
         """The criterion, plus the alignment loss on the features."""
         if self.alignment_loss == "none" or getattr(support, "ndim", 0) == 6:
             return super().loss_and_logits(support, labels, query, query_labels)
-        labels, ways = self._check_images(support, labels, query, None)
+        labels, ways = self._check_images(support, labels, query, None, self.device)
         support_maps, query_maps = self._encode_episode(support, query)
         if is_plain(self, PABN, LRPABN):
             logits = self.compare_unchecked(support_maps, labels, query_maps, ways)
@@ -89,6 +92,12 @@ class PABN(PairwiseBilinear):
     def pair_size(self, query: Tensor) -> int:
         return max(query.shape[-3:].numel(), query.shape[-3] ** 2)
 
+    def _plan_head(self, planner: Planner) -> Head | None:
+        plain = is_plain(self.align, ClassMean) and is_plain(self.relate, OuterProduct)
+        if not (plain and is_plain(self.score, Regressor)):
+            return None
+        return plan_pabn(ROOT_EPSILON, self.score, self.feature_shape, planner)
+
 
 class LRPABN(PairwiseBilinear):
     builtin_name = "lrpabn"
@@ -111,6 +120,12 @@ class LRPABN(PairwiseBilinear):
 
     def pair_size(self, query: Tensor) -> int:
         return max(query.shape[-3], self.bilinear_dim) * query.shape[-2:].numel()
+
+    def _plan_head(self, planner: Planner) -> Head | None:
+        plain = is_plain(self.align, PositionMap) and is_plain(self.relate, LowRankProduct)
+        if not (plain and is_plain(self.score, Regressor)):
+            return None
+        return plan_lrpabn(self.align.map, self.relate, self.score, self.feature_shape, planner)
 
 
 @row_by_row

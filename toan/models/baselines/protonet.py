@@ -8,8 +8,11 @@ from toan.models.align import ClassMean, make_tomm, tomm_size
 from toan.models.base import FewShotModel
 from toan.models.baselines.metric import COSINE_SCALE, Cosine, Scale, SquaredDistance
 from toan.models.encoders import EncoderSource
+from toan.models.inference.baselines import plan_protonet
+from toan.models.inference.head import Head
 from toan_kernels import TOMM, tomm_distance
 from toan_kernels.nn import is_plain
+from toan_kernels.nn.planning import Planner
 
 
 class ProtoNet(FewShotModel):
@@ -23,6 +26,13 @@ class ProtoNet(FewShotModel):
 
     def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
         return self.score(self.relate(self.align(query, support, labels, ways), query))
+
+    def _plan_head(self, planner: Planner) -> Head | None:
+        plain = is_plain(self.align, ClassMean) and is_plain(self.score, Scale)
+        if not (plain and is_plain(self.relate, SquaredDistance, Cosine)):
+            return None
+        cosine = type(self.relate) is Cosine
+        return plan_protonet(cosine, self.score.factor, self.feature_shape, planner)
 
 
 class CosineProtoNet(ProtoNet):

@@ -7,13 +7,16 @@ from torch import Tensor, nn
 
 from toan.models.align import ClassSum, make_tomm, tomm_size
 from toan.models.base import FewShotModel
-from toan.models.bilinear import can_fuse_conv, for_each_query, make_gpbp, relation_size
+from toan.models.bilinear import Relation, make_gpbp, relation_size
 from toan.models.blocks import row_by_row
 from toan.models.comparator import Comparator, regression_loss
 from toan.models.encoders import EncoderSource
+from toan.models.inference.baselines import plan_relationnet
+from toan.models.inference.head import Head
 from toan.models.layout import on_maps
 from toan_kernels.backends import Backend
 from toan_kernels.nn import conv3x3, is_plain
+from toan_kernels.nn.planning import Planner
 
 
 class RelationNet(FewShotModel):
@@ -48,6 +51,11 @@ class RelationNet(FewShotModel):
     def pair_size(self, query: Tensor) -> int:
         relation = 0 if self.can_fuse() else 2 * query.shape[-3:].numel()
         return max(tomm_size(self.align, query), relation)
+
+    def _plan_head(self, planner: Planner) -> Head | None:
+        if not (is_plain(self.align, ClassSum) and self.can_fuse()):
+            return None
+        return plan_relationnet(self.align, self.score, self.feature_shape, planner)
 
 
 class RelationNetTOMM(RelationNet):
@@ -88,10 +96,8 @@ class RelationNetGPBP(FewShotModel):
         self.score = Comparator(bilinear_dim, side)
 
     def logits(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        prototypes = for_each_query(self.align(query, support, labels, ways), query)
-        if can_fuse_conv(self.relate, self.score):
-            return self.score.finish(self.relate(prototypes, query, **self.score.first_conv()))
-        return self.score(self.relate(prototypes, query))
+        prototypes = self.align(query, support, labels, ways)
+        return Relation(self.relate, prototypes, query).scored_by(self.score)
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -100,8 +106,8 @@ class RelationNetGPBP(FewShotModel):
         return regression_loss(logits, query_labels)
 
     def relations(self, support: Tensor, labels: Tensor | None, query: Tensor, ways: int) -> Tensor:
-        prototypes = for_each_query(self.align(query, support, labels, ways), query)
-        return self.relate(prototypes, query).mean((-2, -1))
+        prototypes = self.align(query, support, labels, ways)
+        return Relation(self.relate, prototypes, query).written().mean((-2, -1))
 
     def pair_size(self, query: Tensor) -> int:
         relation = relation_size(self.relate, self.score, self.bilinear_dim, query)
