@@ -36,14 +36,10 @@ def check_version(version: int, newest: int, path: Path) -> None:
 def upgrade_run(config: Config) -> dict[str, Any]:
     """A run's configuration, with the keys that it may lack."""
     model = _upgrade_model(config["model"]) if config["format"] == 1 else config["model"]
-    return {
-        **config,
-        "format": RUN_FORMAT,
-        "model": model,
-        "data": {"reader": 1} | config["data"],
-        # Format 1 drew its split with the seed of its training.
-        "split": {"seed": config["training"]["seed"]} | config["split"],
-    }
+    data, split = dict(config["data"]), dict(config["split"])
+    data.setdefault("reader", 1)
+    split.setdefault("seed", config["training"]["seed"])  # with which format 1 drew its split
+    return {**config, "format": RUN_FORMAT, "model": model, "data": data, "split": split}
 
 
 def upgrade_run_weights(
