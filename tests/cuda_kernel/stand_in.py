@@ -115,6 +115,11 @@ class Driver(threading.local):
         return (OK,)
 
 
+def tf32_convs():
+    """PyTorch's default, whatever an earlier test has set."""
+    return torch.backends.cudnn.flags(enabled=True, allow_tf32=True)
+
+
 def _all_sources():
     return "".join(compiler.sources().values())
 
@@ -146,6 +151,7 @@ def standing_in(order=None, sms=2):
             (back_end.triton_backend, "why_not", lambda device, dtype: None),
         ]:
             stack.enter_context(patch.object(owner, name, value))
+        stack.enter_context(tf32_convs())
         stack.callback(forget)
         forget()
         yield fake

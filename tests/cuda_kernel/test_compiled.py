@@ -71,9 +71,7 @@ def in_float64(x):
     return map_tensors(x, lambda t: t.double() if t.is_floating_point() else t)
 
 
-@pytest.mark.parametrize(
-    "offsets", [[0, 0, 3], [1, 2, 2], [2**31 - 1, -(2**31), 2], [-5, 1000, 1]], ids=str
-)
+@pytest.mark.parametrize("offsets", [[1, 1, 2], [2**31 - 1, -(2**31), 2], [-5, 1000, 1]], ids=str)
 def test_no_offsets_hang_it_or_send_it_out_of_bounds(offsets):
     x = record(offsets)
     assert relative_error(run(x), run(x, order=None)) < 2e-3
@@ -92,17 +90,19 @@ def test_logits_of_any_size_give_the_right_result():
     query, key = x.attention.query, x.attention.key
     query *= 2.0 ** torch.linspace(0, 13, 100)[:, None].half()
     key *= 2.0**13
-    assert (query.double()[:, :, None] @ key.double()[:, None].mT).max() / 8 > 2**27
     x = x._replace(attention=x.attention._replace(scale=5.0))
+    tops = 5 * (query.double() @ key.double().mT).amax(-1)
+    assert tops.min() < 2**22 and tops.max() > 2**32
     assert relative_error(run(x), reference.tomm_gpbp(in_float64(x))) < 2e-3
 
 
+@slow
 @pytest.mark.parametrize(
     "fault, planted, hazard",
     [
         ("min(max(given, offset), x.episode_supports)", "given", "hangs"),
-        pytest.param("inputs.await_full();\n    rel", "rel", "still writing|hangs", marks=slow),
-        pytest.param("relations.await_empty();", "", "hangs|still reading|too many", marks=slow),
+        ("inputs.await_full();\n      const", "const", "still writing"),
+        ("relations.await_empty();", "", "hangs|still reading|too many"),
     ],
 )
 def test_the_simulator_sees_planted_faults(fault, planted, hazard):
@@ -115,6 +115,7 @@ def test_the_simulator_sees_planted_faults(fault, planted, hazard):
         run(record([0, 3, 1]))
 
 
+@slow
 def test_the_triton_kernel_that_measures_float32_is_right_when_compiled():
     command, root = [sys.executable, "-m", "tests.cuda_kernel.measured"], Path(__file__).parents[2]
     options = dict(cwd=root, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)

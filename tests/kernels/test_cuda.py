@@ -1,6 +1,5 @@
 """The cuda back end: on a Hopper GPU, or with no GPU on the stand-in of tests/cuda_kernel."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -45,11 +44,11 @@ CASES = {
 def _fixture(targets):
     @pytest.fixture(params=targets, ids=str)
     def fixture(request):
-        from ..cuda_kernel.stand_in import standing_in
+        from ..cuda_kernel.stand_in import standing_in, tf32_convs
 
         if ON_GPU and (reason := why_not("cuda", torch.device("cuda", 0), torch.float16)):
             pytest.skip(reason)
-        with nullcontext() if ON_GPU else standing_in():
+        with tf32_convs() if ON_GPU else standing_in():
             yield request.param
 
     return fixture

@@ -54,6 +54,12 @@ class BilinearCall:
         self.bias_type = torch.promote_types(self.dtype, torch.float32)
         self.lead = tuple(features.shape[:-4])
         self.batch = math.prod(self.lead)
+        # As a model's fold leaves them, the weights need no cast and no zeros.
+        types = [
+            None if t is None else t.dtype for t in (u, v, conv_weight, u_bias, v_bias, conv_bias)
+        ]
+        wanted = [self.dtype] * 3 + [self.bias_type] * 3
+        self.weights_are_ready = types == wanted
 
     def bilinear(
         self,
@@ -65,12 +71,15 @@ class BilinearCall:
         conv_weight: Tensor | None,
         conv_bias: Tensor | None,
     ) -> Bilinear:
-        u, v = u.to(self.dtype).flatten(1), v.to(self.dtype).flatten(1)
-        biases = self._bias(u_bias, u), self._bias(v_bias, v)
-        if conv_weight is not None:
-            conv_weight, conv_bias = conv_weight.to(self.dtype), self._bias(conv_bias, conv_weight)
-        features = self.flatten(features, 4)
-        return Bilinear(features, u, v, *biases, conv_weight, conv_bias, self.padding)
+        if not self.weights_are_ready:
+            u, v = u.to(self.dtype), v.to(self.dtype)
+            u_bias, v_bias = self._bias(u_bias, u), self._bias(v_bias, v)
+            if conv_weight is not None:
+                conv_weight = conv_weight.to(self.dtype)
+                conv_bias = self._bias(conv_bias, conv_weight)
+        assert u_bias is not None and v_bias is not None
+        features, u, v = self.flatten(features, 4), u.flatten(1), v.flatten(1)
+        return Bilinear(features, u, v, u_bias, v_bias, conv_weight, conv_bias, self.padding)
 
     def flatten(self, maps: Tensor, axes: int) -> Tensor:
         """Moves the channels last, and flattens all but the last `axes` axes into one."""
