@@ -11,8 +11,12 @@ import pytest
 import torch
 from cuda.bindings.driver import CUresult
 
+from benchmarks.speed.episodes import TINY_IMAGE_SIZE, images, shared_model
+from benchmarks.speed.timing import Setup
+from toan.models import create_model
 from toan_kernels.backends import cuda
 from toan_kernels.backends.cuda import compiler, driver, limits
+from toan_kernels.backends.triton.launch import Launch
 from toan_kernels.inputs import map_tensors
 
 from ..kernels.accuracy import Target, assert_same_bits
@@ -133,3 +137,18 @@ def test_it_needs_hopper_and_nvrtc(monkeypatch, capability, has_nvrtc, reason):
 def test_by_name_it_refuses_tensors_that_are_not_on_a_gpu():
     with pytest.raises(RuntimeError, match="cuda back end can't run: the inputs are on cpu"):
         call()
+
+
+@torch.no_grad()
+def test_toan_on_it_is_eight_launches(fake, monkeypatch):
+    setup, on_triton, launch = Setup(tiny=True), [], Launch.__call__
+    monkeypatch.setattr(Launch, "__call__", lambda *args: on_triton.append(launch(*args)))
+    fitted = shared_model(setup, "toan", 1024)  # whose logits depend on the images
+    model = create_model("toan", bilinear_dim=64, image_size=TINY_IMAGE_SIZE, backend="cuda")
+    model.load_state_dict(fitted.state_dict())
+    episode = images(setup, 2, 0)[:, None], None, images(setup, 1, 1)
+    with torch.autocast("cpu", torch.float16):
+        logits = model.eval()(*episode)
+    assert (len(on_triton), len(fake.launched)) == (6, 2)
+    expected = fitted(*episode)
+    assert (logits - expected).abs().max() < 0.1 * expected.diff().abs()
