@@ -171,7 +171,7 @@ def _check_all() -> int:
 def main(arguments: Sequence[str] = ()) -> int:
     parser = argparse.ArgumentParser(prog="python -m toan_kernels", description=__doc__)
     tune = parser.add_subparsers(dest="command").add_parser("tune", help="search for faster tiles")
-    precisions = ["half", "tf32", "float32"]
+    precisions = ["half", "float32"]
     tune.add_argument("--precision", nargs="+", choices=precisions, default=precisions)
     tune.add_argument("--kernel", nargs="+", help="these entries of the table only")
     tune.add_argument("--rounds", type=int, default=2, help="steps from the present table (2)")

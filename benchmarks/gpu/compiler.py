@@ -104,7 +104,7 @@ def launches(op: str, sizes: Sizes, dtype: torch.dtype) -> list[Launch]:
 
 def kernel_figures(kernel: str, arch: int, precision: str, sizes: Sizes) -> list[Figures]:
     """For each form in which its op launches the kernel at these sizes: there may be none."""
-    if KERNELS[kernel].op == "nearest" and precision == "tf32":  # it never takes TF32
+    if KERNELS[kernel].op in ("nearest", "tomm") and precision == "tf32":  # they never take TF32
         return []
     with stand_in(arch, precision == "tf32"), compiling_for(arch):
         found = launches(KERNELS[kernel].op, sizes, DTYPES[precision])

@@ -8,6 +8,7 @@ back end, for tests of the code above the kernels, and `each` adds the torch bac
 import importlib.util
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -96,7 +97,8 @@ def poisoned_memory():
     before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.manual_seed(0)
-    yield
+    with np.errstate(all="ignore"):  # in the interpreter, padding overflows as it does on a GPU
+        yield
     torch.use_deterministic_algorithms(before)
 
 

@@ -163,7 +163,7 @@ def test_what_gets_a_check_of_its_own(planted, monkeypatch):
         dict(queries=5),
         dict(ways=3),
         dict(shots=1, ways=4),
-        dict(size=(2, 2)),
+        dict(size=(9, 9)),
         dict(channels=5),
         dict(softmax="joint"),
         dict(mask=True),
@@ -489,7 +489,7 @@ def test_the_command_shows_what_was_chosen_and_why(gpu, capsys):
         check(AUTO, CASE)
     command._show_choices(CPU)
     shown = capsys.readouterr().out
-    assert "triton for tomm (float32, query 6×4" in shown and "triton 25 µs" in shown
+    assert "triton for tomm (float32, query ≤64×4" in shown and "triton 25 µs" in shown
     assert "torch for tomm (float32" in shown and "with gradients" in shown
     assert "gradient of key" in shown
 

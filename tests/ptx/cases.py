@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from ..kernels.cases import STANDARD, Case
 from ..triton_kernels import blocks
+from ..triton_kernels.outliers import Outliers
 
 # 3 × 25 rows and 2 × 25 keys: more than one tile of each, and a remainder.
 SMALL = dict(queries=3, ways=2, shots=2, size=(5, 5))
@@ -13,7 +14,8 @@ PAPER = dict(size=(19, 19), key_channels=64, channels=64, groups=4, queries=1, w
 # Between them, these launch every kernel, on sm_90 and in some type.
 QUICK = {
     "tomm": Case("tomm", **SMALL, softmax="joint"),
-    "distance": Case("tomm_distance", **SMALL, **OPTIONS, channels=144),  # with stored products
+    "distance": Case("tomm_distance", **SMALL, **OPTIONS, channels=144),  # with cuBLAS's products
+    "outliers": Outliers(Case("tomm", **SMALL, softmax="joint")),  # the binaries of "tomm"
     "fused": Case("tomm_gpbp", **SMALL, conv=16),
     "standard": replace(STANDARD, size=(3, 5)),
     "nearest": Case("nearest", **SMALL, k=3, metric="euclidean", mask=True),
@@ -23,6 +25,11 @@ QUICK = {
 SLOW = {
     "shots": Case("tomm", **SMALL),
     "options": Case("tomm", **SMALL, **OPTIONS, softmax="joint"),
+    "outliers-in-shots": Outliers(Case("tomm", **SMALL)),
+    "wide-outliers": Outliers(Case("tomm", **SMALL, key_channels=136)),
+    "one-key-left": Case("tomm", **OPTIONS, queries=5, shots=1),
+    "joint-labels": Case("tomm", **OPTIONS, labels=(1, 0, 1), softmax="joint"),
+    "wide-joint-labels": Case("tomm", labels=(1, 0, 1), softmax="joint", channels=136),
     "narrow-distance": Case("tomm_distance", **SMALL, weights=False),
     "windows": Case("tomm_distance", **PAPER | dict(ways=4, key_size=(3, 3))),
     "wide-keys": Case("tomm", **SMALL, key_channels=264, scale=-0.1),

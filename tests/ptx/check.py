@@ -28,6 +28,7 @@ from toan_kernels.backends.triton import launch
 from ..kernels.accuracy import Target, check
 from ..kernels.cases import Case
 from ..triton_kernels.blocks import check_block
+from ..triton_kernels.outliers import Outliers
 from .cases import CASES, QUICK
 from .simulator import Driver, Hazard
 
@@ -83,6 +84,8 @@ def outcome(driver, target, case, products):
         with simulated(driver, target), configured(products):
             if isinstance(case, Case):
                 check(target, case)
+            elif isinstance(case, Outliers):
+                case.check(target)
             else:
                 check_block(target, case, training=True)
                 check_block(target, case, training=False)

@@ -53,7 +53,7 @@ def test_wide_channels_fit_the_least_shared_memory():
 
 
 def test_wide_backward_kernels_dont_spill():
-    assert_no_faults(90, ["half"], WIDE_SIZES, [name for name in KERNELS if "bwd" in name])
+    assert_no_faults(90, ["half"], WIDE_SIZES, [name for name in KERNELS if KERNELS[name].backward])
 
 
 @pytest.mark.slow
@@ -66,11 +66,9 @@ def test_at_other_sizes(arch, precision):
 @pytest.mark.parametrize("arch", TABLES)
 def test_each_table_is_complete_and_checked(arch):
     table = tables.read_table(tables.shipped(arch))
-    assert table.keys() == DTYPES.keys()
+    assert table.keys() == {"half", "float32"}
     for precision, configs in table.items():
-        absent = {name for name in KERNELS if precision == "tf32" and "nearest" in name}
-        absent |= {name for name in KERNELS if precision == "tf32" and "gpbp" in name}
-        absent |= {name for name in KERNELS if precision != "half" and "tomm_gpbp" in name}
+        absent = {name for name in KERNELS if precision != "half" and "tomm_gpbp" in name}
         absent |= {name for name, kernel in KERNELS.items() if not kernel.in_table}
         assert set(map(tables.kernel_of, configs)) == KERNELS.keys() - absent
         assert {config.products for config in configs.values()} <= set(FLOAT32_PRODUCTS)

@@ -26,6 +26,7 @@ ATTENTION = dict(key_size=(3, 6), key_channels=20, channels=18, labels=(1, 0, 1)
 CASES = {
     "per-shot": Case("tomm", **ATTENTION),
     "joint": Case("tomm", softmax="joint", **ATTENTION | dict(key_channels=8, channels=36)),
+    "narrow": Case("tomm", **ATTENTION | dict(key_channels=8, channels=12)),
     "wide-span": Case("gpbp", size=(3, 4), channels=20, groups=1, bilinear_dim=20),
     "merged-groups": Case("gpbp", size=(3, 4), channels=12, groups=4, bilinear_dim=28),
     "conv": Case("gpbp", size=(3, 4), bilinear_dim=36, conv=18, ways=1),
@@ -37,7 +38,7 @@ FUSED = Case("tomm_gpbp", shots=1, key_size=(2, 2), channels=12, groups=1, bilin
 @pytest.fixture(autouse=True)
 def smallest_tiles(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    with launch.using(dict.fromkeys(KERNELS, SMALLEST)):
+    with launch.using(dict.fromkeys([*KERNELS, "tomm_fwd_wide"], SMALLEST)):
         yield
 
 
@@ -94,7 +95,7 @@ def test_tf32_rounds_to_nearest(monkeypatch):
     assert case("triton", **tensors)[0].isnan().any()
 
 
-@pytest.mark.parametrize(("joint", "channels"), [(False, 8), (True, 8), (True, 20)])
+@pytest.mark.parametrize(("joint", "channels"), [(False, 8), (True, 8), (False, 20), (True, 20)])
 def test_empty_classes_and_supports_without_one(joint, channels):
     """What bad labels leave in `offsets` during graph capture, where nothing can check them."""
     torch.manual_seed(0)

@@ -11,7 +11,7 @@ from toan_kernels.backends.triton import launch, tables, tune, workloads
 
 CPU = torch.device("cpu")
 TABLE = tables.read_table(tables.shipped(90))
-START = replace(TABLE["half"]["tomm_fwd"], rows=32, keys=32, stages=2, warps=4)
+START = replace(TABLE["half"]["tomm_fwd"], rows=32, keys=32, stages=2, warps=4, registers=0)
 
 
 def tuned(monkeypatch, seconds, fits=lambda config, sizes: True, rounds=3):

@@ -37,6 +37,11 @@ def _right(threads, registers, kind):
     return np.einsum("wglke->wkleg", x).reshape(len(x), -1, 8)
 
 
+def _product(a, b):
+    """Rounded once, so that a product and its transpose have the same bits, as on a GPU."""
+    return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.float32)
+
+
 def _accumulate(threads, product, results, addends, keep=True):
     """`product` is [warp, 16, n]. Four registers hold 8 columns: two of a row, two 8 rows below."""
     product = product.reshape(threads.count // WARP, 2, 8, -1, 4, 2)
@@ -56,7 +61,9 @@ def _operand_type(instruction):
 @executes("mma")
 def warp_product(threads, instruction):
     kind, (results, a, b, addends) = _operand_type(instruction), instruction.operands
-    _accumulate(threads, _left(threads, a, kind) @ _right(threads, b, kind), results, addends)
+    _accumulate(
+        threads, _product(_left(threads, a, kind), _right(threads, b, kind)), results, addends
+    )
 
 
 def _described(threads, descriptor, length, kind, transposed):
@@ -110,5 +117,5 @@ def warpgroup_product(threads, instruction):
 
         b = matrices(b, 2 * len(results), b_transposed).swapaxes(1, 2)
         a = _left(threads, a, kind) if isinstance(a, list) else matrices(a, 64, a_transposed)
-        product = a_sign * b_sign * (a.reshape(len(b), 64, -1) @ b)
+        product = a_sign * b_sign * _product(a.reshape(len(b), 64, -1), b)
         _accumulate(threads, product, results, results, threads.bits(keep, "pred"))

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from toan_kernels.backends.plan import Gradients, Saved
+from toan_kernels.backends.triton.attention import TommPlan
 from toan_kernels.backends.triton.gpbp import GpbpPlan as TritonGpbpPlan
 from toan_kernels.backends.triton.launch import TritonPlan
 from toan_kernels.backends.triton.normalise import PoolAndActivate
-from toan_kernels.backends.triton.tomm import TommPlan
-from toan_kernels.inputs import AlignedRelation, Relation, X
+from toan_kernels.inputs import AlignedRelation, Relation, X, copy_tensors
 
 from .limits import attends
 from .one_pass import OnePass
@@ -59,6 +59,9 @@ class OnePassPlan(CudaPlan[AlignedRelation]):
 
     def lay_out(self, x: AlignedRelation) -> AlignedRelation:
         a, b = x.attention, x.bilinear
+        if self.tomm is not None:
+            bilinear = b if _all_dense(*b[:-1]) else copy_tensors(b, self.dense)
+            return x._replace(attention=self.tomm.lay_out(a), bilinear=bilinear)
         labelled = () if a.offsets is None else (a.offsets,)
         if _all_dense(a.query, a.key, a.value, *labelled, *b[:-1]):
             return x

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from toan_kernels.backends.triton import launch
+from toan_kernels.backends.triton.attention.layout import has_channels_first
 from toan_kernels.backends.triton.samples import COUNTED_AXES, counts_of, fields_of
 
 RACED = ("tomm", "tomm_distance", "gpbp", "tomm_gpbp", "nearest")  # `blocks.py` checks the others
+ATTENDED = ("query", "key", "value")
+ANY_LENGTH = ("tomm", "tomm_distance", "nearest")  # their keys round the positions up
 SHOWN = ("query", "value", "features", "u", "conv_weight")  # enough to tell a reader the sizes
 
 
@@ -29,7 +32,8 @@ class CacheKey(NamedTuple):
         """The type, the sizes and the options."""
         kind = self.precision if self.dtype == torch.float32 else str(self.dtype).split(".")[1]
         words = [kind]
-        words += [f"{n} {'×'.join(map(str, size))}" for n, size in self.sizes if n in SHOWN]
+        limit = "≤" if self.op in ANY_LENGTH else ""
+        words += [f"{n} {limit}{'×'.join(map(str, size))}" for n, size in self.sizes if n in SHOWN]
         words += [name for name, _ in self.sizes if name in ("key_mask", "weights")]
         return [*words, *self.options]
 
@@ -49,7 +53,10 @@ def key_of(op: str, x: Any, differentiated: bool) -> CacheKey:
     sizes = {name: tuple(t.shape)[len(COUNTED_AXES.get(name, "")) :] for name, t in tensors.items()}
     if op == "nearest":  # its kernels take any number of positions
         sizes = {name: (_power_of_4(size[0]), *size[1:]) for name, size in sizes.items() if size}
+    elif op in ANY_LENGTH:  # so do the others', but their tiles of keys depend on it
+        sizes = {name: _with_rounded_length(name, size) for name, size in sizes.items()}
     options = {
+        "NCHW": any(has_channels_first(t) for n, t in tensors.items() if n in ATTENDED),
         "several shots": counts.S > counts.C,
         "pooled": fields.get("pool"),
         "labels": fields.get("shots") == 0,
@@ -81,6 +88,15 @@ def precision_of(op: str, dtype: torch.dtype) -> str:
     if op == "tomm_gpbp":
         return f"{launch.matmul_precision(dtype)}+{launch.conv_precision(dtype)}"
     return launch.matmul_precision(dtype)
+
+
+def _with_rounded_length(name: str, size: tuple[int, ...]) -> tuple[int, ...]:
+    """A tensor's sizes less its counted axes, with the positions rounded up."""
+    if name in ("query", "target", "weights"):
+        return max(64, _power_of_4(size[0])), *size[1:]
+    if name in ("key", "value", "key_mask"):
+        return launch.block(size[0], 256) if size[0] <= 256 else _power_of_4(size[0]), *size[1:]
+    return size
 
 
 def _power_of_4(count: int) -> int:

@@ -9,6 +9,7 @@ import triton
 from toan_kernels import inputs
 from toan_kernels.backends.plan import Plan
 
+from .attention import DistancePlan, TommPlan
 from .conv import ConvPlan
 from .fold import FoldPlan
 from .gpbp import GpbpPlan
@@ -17,7 +18,6 @@ from .nearest import NearestPlan
 from .nearest_fwd import MOST_K
 from .normalise import ActivatePlan, NormalisePlan
 from .stem import StemMomentsPlan, StemPlan
-from .tomm import DistancePlan, TommPlan
 from .tomm_gpbp_fwd import tomm_gpbp_plan
 
 __all__ = ["plan", "why_not"]

@@ -25,7 +25,6 @@ from .tables import TUNED, Config, cache_folder, read_table, shipped
 
 REGISTERS = 65_536  # in an SM
 MIN_BLOCK = 16  # the smallest side of a tl.dot
-MAX_ROWS = 128  # in a tile of attention
 MIN_WARPS = 4  # wgmma takes them in fours
 
 _entries: ContextVar[Mapping[str, Config] | None] = ContextVar("entries", default=None)

@@ -13,8 +13,10 @@ from toan_kernels.backends.formula import Formula
 from toan_kernels.backends.plan import Gradients, Plan
 from toan_kernels.inputs import map_tensors
 
-# The leading axes that count episodes, queries, classes and supports. The kernels are compiled
-# for all other axes.
+from .attention.layout import has_channels_first
+
+# The leading axes that count episodes, queries, classes and supports. A sample keeps the
+# sizes of all other axes.
 COUNTED_AXES = {
     **dict.fromkeys(("query", "target", "weights", "features"), "BP"),
     **dict.fromkeys(("key", "value", "key_mask"), "BS"),
@@ -78,6 +80,8 @@ def sample(op: str, x: Any, counts: Counts, device: torch.device) -> Any:
         axes = COUNTED_AXES.get(name, "")
         shape = *(getattr(counts, axis) for axis in axes), *like.shape[len(axes) :]
         out = torch.empty(shape, dtype=like.dtype, device=device)
+        if name in ("query", "key", "value") and has_channels_first(like):  # as NCHW maps
+            out = out.view(out.mT.shape).mT
         if name in normal:
             fan_in = math.prod(shape[1:]) if name == "conv_weight" else 1
             return out.normal_(std=fan_in**-0.5, generator=generator)

@@ -2,8 +2,9 @@
 
 `configs/sm_XX.json` holds one configuration for each precision and kernel, and for some kernels a
 second: `_wide` for more channels than the first one's tile covers, or `_narrow` for GPBP's small
-groups. GPBP has none for TF32, where it runs in float16. `python -m toan_kernels tune` leaves a
-table of the same form in Triton's cache, which is then read in its place.
+groups. TF32 has none: GPBP then runs in float16, and the other ops in full float32.
+`python -m toan_kernels tune` leaves a table of the same form in Triton's cache, which is then read
+in its place.
 """
 
 import functools
@@ -31,6 +32,7 @@ class Config:
     keys: int = 0  # support positions in a tile
     relations: int = 0  # channels of Z in a tile
     per_sm: int = 1  # programs to launch for each SM, where programs share out the rows
+    registers: int = 0  # a cap for each thread, where it lets one more program onto an SM
     products: str = "ieee"  # tl.dot's input_precision in full float32
 
     def with_warps(self, warps: int) -> "Config":

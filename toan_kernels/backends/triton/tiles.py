@@ -52,7 +52,7 @@ def load(rows, live, start, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """BLOCK channels from `start` of rows that have WIDTH: [rows, BLOCK]."""
     channels = start + tl.arange(0, BLOCK)[None, :]
     mask = live[:, None]
-    if WIDTH % BLOCK != 0:
+    if WIDTH // BLOCK * BLOCK != WIDTH:  # the interpreter has no `int % constexpr`
         mask &= channels < WIDTH
     return tl.load(rows[:, None] + channels, mask, other=0.0)
 

@@ -25,7 +25,7 @@ from .timing import device_seconds
 from .workloads import DTYPES, KERNELS, SIZES, inputs
 
 GAIN = 0.97  # a neighbour must take less than this share of the time, or it may be noise
-AGREEMENT = {"half": 2e-2, "tf32": 4e-3, "float32": 1e-4}  # with the table's own results
+AGREEMENT = {"half": 2e-2, "float32": 1e-4}  # with the table's own results
 FLOAT32_PRODUCTS = ("ieee", "tf32x3", "bf16x6")  # those that meet float32's error bounds
 LIMITS = {"rows": (16, 128), "width": (16, 256), "keys": (16, 128), "relations": (16, 256)}
 
@@ -45,7 +45,9 @@ def sizes_for(entry: str) -> tuple[str, ...]:
     """Where an entry is timed."""
     if entry.startswith("nearest"):
         return ("5-shot", "384")
-    if entry.endswith("_wide") or entry == "tomm_products":
+    if entry.startswith("tomm") and entry.endswith("_wide"):  # more channels go to the next two
+        return ("full",)
+    if entry.endswith("_wide") or entry in ("tomm_weights", "tomm_dlogits"):
         return ("384",)
     if entry.endswith("_narrow"):
         return ("narrow",)
@@ -68,7 +70,9 @@ def neighbours(entry: str, config: Config, precision: str) -> list[Config]:
     found += [replace(config, stages=config.stages + step) for step in (-1, 1)]
     if KERNELS[kernel_of(entry)].shares_rows:
         found += [replace(config, per_sm=config.per_sm + step) for step in (-1, 1)]
-    if precision == "float32":
+    if config.registers:  # a cap fits only the tiles that it was chosen for
+        found = [replace(other, registers=0) for other in (config, *found)]
+    if precision == "float32" and not entry.startswith("tomm"):
         found += [replace(config, products=products) for products in FLOAT32_PRODUCTS]
     possible = [c for c in found if c.warps in (4, 8) and 1 <= c.stages <= 4 and c.per_sm >= 1]
     return [c for c in dict.fromkeys(possible) if c != config]
@@ -86,8 +90,7 @@ def runs_of(
 
 @contextmanager
 def in_force(run: Run) -> Iterator[None]:
-    products = "tf32" if run.precision == "tf32" else "ieee"
-    with launch.float32_as(products, products), launch.using(run.configs):
+    with launch.float32_as("ieee", "ieee"), launch.using(run.configs):
         yield
 
 

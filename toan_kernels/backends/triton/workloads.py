@@ -18,11 +18,11 @@ class Kernel(NamedTuple):
 
 
 KERNELS = {
-    "tomm_fwd": Kernel("tomm"),
-    "tomm_distance": Kernel("tomm_distance"),
-    "tomm_products": Kernel("tomm"),
-    "tomm_bwd_query": Kernel("tomm", backward=True),
-    "tomm_bwd_key": Kernel("tomm", backward=True, shares_rows=True),
+    "tomm_fwd": Kernel("tomm", spills=96),
+    "tomm_bwd_query": Kernel("tomm", backward=True, spills=256),
+    "tomm_bwd_key": Kernel("tomm", backward=True, shares_rows=True, spills=48),
+    "tomm_weights": Kernel("tomm"),
+    "tomm_dlogits": Kernel("tomm", backward=True),
     "gpbp_fwd": Kernel("gpbp"),
     "gpbp_bwd": Kernel("gpbp", backward=True, shares_rows=True),
     "gpbp_bwd_conv": Kernel("gpbp", backward=True, shares_rows=True),
