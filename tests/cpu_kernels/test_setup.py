@@ -77,5 +77,5 @@ def test_the_sdist_holds_every_source(project):
     assert setup(project, "sdist").returncode == 0
     with tarfile.open(next((project / "dist").iterdir())) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
-    sources = {path.relative_to(project).as_posix() for path in project.glob("csrc/cpu/**/*.*")}
+    sources = {path.relative_to(project).as_posix() for path in project.glob("csrc/**/*.*")}
     assert "csrc/cpu/core/simd.h" in sources and sources <= packed
