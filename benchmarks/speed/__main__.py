@@ -108,22 +108,24 @@ def remember(args: argparse.Namespace) -> None:
     save(winners.FILE, winners.remember(read(args.results)))
 
 
-def publish(args: argparse.Namespace) -> None:
-    """Put a results file's tables into docs/performance.md, and draw the README's chart."""
-    results = read(args.results)
+def _real(path: Path) -> Data:
+    results = read(path)
     if results["options"]["tiny"]:
-        raise ValueError(f"{args.results} is a rehearsal at tiny sizes")
-    recorded = {
-        path.stem: json.loads(path.read_bytes()) for path in winners.FILE.parent.glob("*.json")
-    }
-    cpus = {
-        name: each
-        for name, each in sorted(recorded.items())
-        if "races" in each and "gpu" not in each["machine"]
-    }
-    short = read(args.short) if args.short else None
-    text = page.refreshed(PAGE.read_text(encoding="utf-8"), results, cpus, short)
-    chart.draw(results, CHART)
+        raise ValueError(f"{path} is a rehearsal at tiny sizes")
+    return results
+
+
+def publish(args: argparse.Namespace) -> None:
+    """Put results files' tables into docs/performance.md, and draw the README's chart."""
+    if not (args.full or args.short):
+        raise ValueError("publish needs --full FILE, --short FILE or both")
+    text = PAGE.read_text(encoding="utf-8")
+    if args.full:
+        text = page.filled(text, "results", page.results_part(_real(args.full)))
+    if args.short:
+        short = _real(args.short)
+        text = page.filled(text, "table ix", page.paper_part(short))
+        chart.draw(short, CHART)
     PAGE.write_text(text, encoding="utf-8")
 
 
@@ -177,8 +179,8 @@ def make_parser() -> argparse.ArgumentParser:
     command("remember", remember).add_argument("results", type=Path)
 
     sub = command("publish", publish)
-    sub.add_argument("results", type=Path)
-    sub.add_argument("--short", type=Path, metavar="FILE", help="a short run, to compare with it")
+    sub.add_argument("--full", type=Path, metavar="FILE", help="for all but the paper's tables")
+    sub.add_argument("--short", type=Path, metavar="FILE", help="for Table IX and the chart")
     return parser
 
 

@@ -96,7 +96,7 @@ def _episodes_on_a_gpu(races: dict[str, Data]) -> str:
     return table(rows)
 
 
-def published_table(title: str, results: Data, brief: bool) -> Iterator[str]:
+def published_table(title: str, results: Data) -> Iterator[str]:
     races = comparable_races(title, results)
     float32 = results["races"].get(str(FLOAT32_INFERENCE)) if title == TITLE_IX else None
     if races or float32:
@@ -127,12 +127,22 @@ def published_table(title: str, results: Data, brief: bool) -> Iterator[str]:
     how = "" if len(races) == 1 else IN_TURN if took_turns(title, results) else APART
     yield f"Milliseconds a query, and in brackets the ratio to ProtoNet. {how}".strip()
     yield table(rows)
-    orders = {who: sorted(times[who], key=times[who].__getitem__) for who in ("paper", "fused")}
+
+
+def orders_in_words(title: str, results: Data) -> Iterator[str]:
+    """How a table's models rank in the paper and here."""
+    races = comparable_races(title, results)
+    if not races:
+        return
+    times = {
+        "paper": {row.name: row.milliseconds for row in TABLES[title] if row.name in races},
+        "fused": {name: race["fused"] for name, race in races.items()},
+    }
+    orders = {who: sorted(each, key=each.__getitem__) for who, each in times.items()}
     lines = [
         f"The paper's order, fastest first: {', '.join(orders['paper'])}.",
         f"Ours, fused: {', '.join(orders['fused'])}.",
     ]
-    if not brief:
-        agreement = f"The two agree, but for times within {TIE - 1:.0%} of each other."
-        lines += order_differences(times["paper"], times["fused"]) or [agreement]
+    agreement = f"The two agree, but for times within {TIE - 1:.0%} of each other."
+    lines += order_differences(times["paper"], times["fused"]) or [agreement]
     yield "\n".join(f"- {line}" for line in lines)

@@ -21,7 +21,7 @@ from benchmarks.speed.cells import (
 from benchmarks.speed.episodes import FLOAT32_INFERENCE, MIXED_STEP, PROFILED, WHOLE_MODEL
 from benchmarks.speed.nearest import NEAREST
 from benchmarks.speed.ops import ATTENTION_OPS, OPS
-from benchmarks.speed.paper import FLOAT32_NAME, TABLES, published_table
+from benchmarks.speed.paper import FLOAT32_NAME, TABLES, orders_in_words, published_table
 from benchmarks.speed.rows import BITOMM
 from benchmarks.speed.suite import BEST_FLOAT32
 from benchmarks.speed.work import Work
@@ -29,7 +29,7 @@ from benchmarks.speed.work import Work
 MEMORY = {"plain": "Plain", "best": "Fastest", "leanest": "Leanest", "fused": "Fused"}
 
 
-def _times(race: Data) -> dict[str, str]:
+def time_cells(race: Data) -> dict[str, str]:
     cells = {
         **{f"{who.title()}, ms": number(1e3 * race[who]) for who in ("plain", "best", "fused")},
         "vs plain": versus(race, "plain"),
@@ -51,7 +51,7 @@ def _memory(peaks: Data) -> dict[str, str]:
     }
 
 
-def _found(works: list[Any], results: Data) -> dict[str, Data]:
+def races_of(works: list[Any], results: Data) -> dict[str, Data]:
     return {str(w): results["races"][str(w)] for w in works if str(w) in results["races"]}
 
 
@@ -110,11 +110,14 @@ def _caveats(results: Data) -> Iterator[str]:
 
 
 def _whole_model(results: Data) -> Iterator[str]:
-    races = _found([*WHOLE_MODEL, MIXED_STEP, *BITOMM], results)
+    races = races_of([*WHOLE_MODEL, MIXED_STEP, *BITOMM], results)
     if races:
         yield "### The whole model"
         yield table(
-            [{"Work": n, **_times(r), "Best PyTorch was": r["variant"]} for n, r in races.items()]
+            [
+                {"Work": n, **time_cells(r), "Best PyTorch was": r["variant"]}
+                for n, r in races.items()
+            ]
         )
     mixed = races.get(str(MIXED_STEP))
     if mixed and BEST_FLOAT32 in mixed["samples"]:
@@ -126,7 +129,7 @@ def _whole_model(results: Data) -> Iterator[str]:
         yield table(rows)
 
 
-def _label(cell: Data) -> str:
+def cell_label(cell: Data) -> str:
     return f"{cell['dtype']}, {'with backward' if cell['backward'] else 'forward'}"
 
 
@@ -136,14 +139,27 @@ def _summary(races: list[Data]) -> str:
     worst = races[ratios.index(min(ratios))]["cell"]
     return (
         f"Over {len(races)} cells the geometric mean is **{mean:.2f}×**, "
-        f"and the worst is **{min(ratios):.2f}×** ({worst['shape']}-shot, {_label(worst)})."
+        f"and the worst is **{min(ratios):.2f}×** ({worst['shape']}-shot, {cell_label(worst)})."
     )
 
 
-def _sweep(results: Data, brief: bool) -> Iterator[str]:
-    among_ops = _found(OPS, results).values()
+def sweep_races(op: str, results: Data) -> list[Data]:
+    return [race for race in results["races"].values() if race.get("cell", {}).get("op") == op]
+
+
+def sweep_memory(races: list[Data]) -> tuple[str, str] | None:
+    """Our summed peaks as a share of the fastest baselines' and of the leanest's, if measured."""
+    peaks = [race["memory_mib"] for race in races if "memory_mib" in race]
+    if not peaks:
+        return None
+    ours, fastest, leanest = (sum(p[who] for p in peaks) for who in ("fused", "best", "leanest"))
+    return share(ours, fastest), share(ours, leanest)
+
+
+def _sweep(results: Data) -> Iterator[str]:
+    among_ops = races_of(OPS, results).values()
     for op in ATTENTION_OPS:
-        races = [race for race in results["races"].values() if race.get("cell", {}).get("op") == op]
+        races = sweep_races(op, results)
         rows: dict[str, dict[str, str]] = defaultdict(dict)
         weighed = []
         for race in races:
@@ -151,7 +167,7 @@ def _sweep(results: Data, brief: bool) -> Iterator[str]:
             text = f"{versus_best(race)}, {number(1e3 * race['fused'])} ms"
             if eager := eager_race(race):
                 text += f"; eager {eager.lead:.2f}×, {number(1e3 * eager.fused)} ms"
-            rows[cell["shape"]][_label(cell)] = text
+            rows[cell["shape"]][cell_label(cell)] = text
             if peaks := race.get("memory_mib"):
                 weighed.append(
                     {"Map, shots": cell["shape"], "Type": cell["dtype"], **_memory(peaks)}
@@ -160,27 +176,22 @@ def _sweep(results: Data, brief: bool) -> Iterator[str]:
             yield f"### The sweep: `{op}`"
             yield f"Our speed over best PyTorch's in the same type, and our time. {_summary(races)}"
             yield table([{"Map, shots": shape, **row} for shape, row in rows.items()])
-        if weighed:
-            peaks = [race["memory_mib"] for race in races if "memory_mib" in race]
-            fastest, leanest = (
-                share(sum(p["fused"] for p in peaks), sum(p[who] for p in peaks))
-                for who in ("best", "leanest")
-            )
+        if shares := sweep_memory(races):
+            fastest, leanest = shares
             yield (
                 f"The peak memory that `{op}` adds with backward, all gradients included. Summed, "
                 f"it is **{fastest}** of the fastest baselines' and **{leanest}** of the leanest's."
             )
-            if not brief:
-                yield table(weighed)
+            yield table(weighed)
 
 
 def _ops(results: Data) -> Iterator[str]:
-    races = _found(OPS, results)
+    races = races_of(OPS, results)
     peak = max((race.get("peak_gflops", 0) for race in races.values()), default=0)
     rows = []
     for name, race in races.items():
         rate = race["flops"] / race["fused"] / 1e9
-        row = {"Op": name, **_times(race)}
+        row = {"Op": name, **time_cells(race)}
         row["vs best SDPA"] = f"{race['sdpa'] / race['fused']:.1f}×" if race["sdpa"] else ""
         row |= {"GFLOP/s": number(rate)} | ({"Of peak": f"{rate / peak:.0%}"} if peak else {})
         rows.append(row | {"Best PyTorch was": race["variant"]})
@@ -200,7 +211,7 @@ def _beyond_returned(race: Data) -> dict[str, str]:
 
 
 def _nearest(results: Data) -> Iterator[str]:
-    races = {n.removeprefix("nearest, "): r for n, r in _found(NEAREST, results).items()}
+    races = {n.removeprefix("nearest, "): r for n, r in races_of(NEAREST, results).items()}
     if not races:
         return
     leads = [lead(race) for race in races.values()]
@@ -211,7 +222,7 @@ def _nearest(results: Data) -> Iterator[str]:
     )
     yield table(
         [
-            {"Work": name, **_times(race)}
+            {"Work": name, **time_cells(race)}
             | {f"{library}, ms": number(1e3 * time) for library, time in race["libraries"].items()}
             | {"Best PyTorch was": race["variant"]}
             for name, race in races.items()
@@ -224,7 +235,7 @@ def _nearest(results: Data) -> Iterator[str]:
 
 
 def _kernels(results: Data) -> Iterator[str]:
-    for name, race in _found([*PROFILED, *BITOMM], results).items():
+    for name, race in races_of([*PROFILED, *BITOMM], results).items():
         ops, rows = race.get("kernels", {}), []
         total = sum(op["seconds"] for op in ops.values())
         for label, op in ops.items():
@@ -276,7 +287,7 @@ def _drop_in(results: Data) -> Iterator[str]:
         yield table(rows)
 
 
-def _losses(results: Data) -> Iterator[str]:
+def losses(results: Data) -> Iterator[str]:
     races = results["races"]
     lost = [f"- {name}: {versus_best(r)}" for name, r in races.items() if lead(r) < 1]
     eagerly = {name: eager_race(race) for name, race in races.items()}
@@ -296,14 +307,16 @@ def _marks(results: Data) -> Iterator[str]:
         yield f"{ON_TORCH} An op of this row ran on the `torch` back end ({ops})."
 
 
-def markdown(results: Data, brief: bool = False) -> str:
-    """Every table for which `results`, those of a Suite, have a row. `brief` leaves out the
-    kernels' profile, the sweep's memory cell by cell, and the models that change places."""
-    blocks = [hardware(results), *_caveats(results), *_marks(results)]
+def preamble(results: Data) -> list[str]:
+    """The machine, and what a reader must know before any figure."""
+    return [hardware(results), *_caveats(results), *_marks(results)]
+
+
+def markdown(results: Data) -> str:
+    """Every table for which `results`, those of a Suite, have a row."""
+    blocks = preamble(results)
     for title in TABLES:
-        blocks += published_table(title, results, brief)
+        blocks += [*published_table(title, results), *orders_in_words(title, results)]
     blocks += [*_whole_model(results), *_ops(results), *_nearest(results)]
-    blocks += [*_sweep(results, brief), *_losses(results)]
-    if not brief:
-        blocks += _kernels(results)
+    blocks += [*_sweep(results), *losses(results), *_kernels(results)]
     return "\n\n".join([*blocks, *_scaling(results), *_drop_in(results)])

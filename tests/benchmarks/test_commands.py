@@ -18,7 +18,7 @@ from benchmarks.speed.suite import machine
 from benchmarks.speed.timing import Setup
 
 ROOT = Path(__file__).resolve().parents[2]
-RECORDED = ROOT / "benchmarks" / "results" / "epyc-zen5.json"
+RECORDED = ROOT / "benchmarks" / "results" / "epyc-zen4.json"
 TINY = "--tiny", "--no-compile"
 SHORT = select(Setup(), ["short"])
 
@@ -57,6 +57,7 @@ def test_rows_race_alone_and_are_merged(tmp_path, capsys):
         (["race", "no such row"], "no group or row matches 'no such row'"),
         (["race", "ops", "--resume"], "--resume needs --record"),
         (["tables", winners.FILE], "is not a results file"),
+        (["publish"], "needs --full FILE, --short FILE or both"),
         (["tables", "absent.json"], "absent.json"),
     ],
 )
@@ -83,20 +84,17 @@ def test_the_mission_command_prints_rows_first_and_the_chart_last(tmp_path, monk
 def test_publishing_rewrites_only_the_figures(tmp_path, monkeypatch):
     monkeypatch.setattr(commands, "PAGE", Path(shutil.copy(commands.PAGE, tmp_path)))
     monkeypatch.setattr(commands, "CHART", tmp_path / "chart.png")
-    before = page.filled(commands.PAGE.read_text(encoding="utf-8"), "results", "stale figures")
-    commands.PAGE.write_text(before, encoding="utf-8")
-    run("publish", RECORDED)
-    after = commands.PAGE.read_text(encoding="utf-8")
-    assert "stale figures" not in after and "\n| TOAN-1024 | 785,937 |" in after
-    assert after.partition("<!-- results")[0] == before.partition("<!-- results")[0]
-    assert "| Work | `epyc-zen3` | `epyc-zen4` | `epyc-zen5` |" in after
-    assert Image.open(commands.CHART).format == "PNG"
+    published = commands.PAGE.read_text(encoding="utf-8")
+    commands.PAGE.write_text(page.filled(published, "results", "stale"), encoding="utf-8")
+    run("publish", "--full", RECORDED)
+    assert commands.PAGE.read_text(encoding="utf-8") == published, "the page is not its record's"
+    assert not commands.CHART.exists()
 
-    results = read(RECORDED)
-    results["races"] = {name: race for name, race in results["races"].items() if race["searched"]}
-    (tmp_path / "short.json").write_text(json.dumps(results))
-    run("publish", RECORDED, "--short", tmp_path / "short.json")
-    assert "is 1.00 of that with the wide search" in commands.PAGE.read_text(encoding="utf-8")
+    run("publish", "--short", RECORDED.with_name("h100-0.2.0.json"))
+    after = commands.PAGE.read_text(encoding="utf-8")
+    assert "\n| TOAN-1024 | 5,062 | 999 | 846 | 1.18×" in after
+    assert page.filled(after, "table ix", "") == page.filled(published, "table ix", "")
+    assert Image.open(commands.CHART).format == "PNG"
 
 
 def raced(variant, best, searched=True, **trials):
