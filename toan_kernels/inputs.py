@@ -124,12 +124,17 @@ class Activation(NamedTuple):
 
 
 class Normalisation(NamedTuple):
-    """Batch norm with the batch's statistics, then the activation → also the mean and variance."""
+    """Batch norm with the batch's statistics, then the activation → also the mean and variance.
+
+    `left_out` is a bias that the layer before did not add, as the norm would take it away again.
+    It changes no result, and its gradient is zeros.
+    """
 
     activation: Activation
     weight: Tensor  # float32 [c]
     bias: Tensor
     eps: float
+    left_out: Tensor | None = None
 
 
 class Folding(NamedTuple):
@@ -143,6 +148,36 @@ class Folding(NamedTuple):
     variance: Tensor | None
     eps: float
     dtype: torch.dtype  # of the resulting weight
+
+
+class BatchFolding(NamedTuple):
+    """`batch_fold` → a grouped linear layer and a batch norm in training as one such layer: its
+    weight and then its bias in one vector [M · width + M]. Also the batch's mean and variance [M].
+
+    All three are float32 or wider. The layer's inputs are given by their moments, as in `Rows`.
+    """
+
+    weight: Tensor  # [M, width], of any precision, as are the batch norm's two
+    gain: Tensor
+    shift: Tensor
+    mean: Tensor  # [c], float32 or wider
+    covariance: Tensor
+    eps: float
+    dtype: torch.dtype  # in which the folded layer will multiply
+    left_out: Tensor | None  # the layer's bias, as in `Normalisation`
+
+
+class Tracking(NamedTuple):
+    """`track` updates a batch norm's three buffers in place → the first two."""
+
+    running_mean: Tensor
+    running_variance: Tensor
+    batches: Tensor
+    mean: Tensor  # the batch's, float32 or wider
+    variance: Tensor
+    left_out: Tensor | None  # as in `Normalisation`; the running mean includes it
+    values: int  # in a channel of the batch
+    momentum: float | None  # None: the plain mean of all batches
 
 
 class Images(NamedTuple):
@@ -180,6 +215,8 @@ OPS: dict[type, str] = {
     Activation: "activate",
     Normalisation: "normalise",
     Folding: "fold",
+    BatchFolding: "batch_fold",
+    Tracking: "track",
     Images: "stem_moments",
     Rows: "moments",
     MomentsGradient: "moments_gradient",

@@ -283,6 +283,8 @@ class TrainingStep(Episode):
 
     def fused(self, setup: Setup) -> Run:
         model = self._copy(setup)
+        if setup.cuda:  # as `toan.train` holds the weights there
+            model = model.to(memory_format=torch.channels_last)
         return self._step(
             setup, model, lambda support, query: model(support, None, query), fused=True
         )

@@ -521,6 +521,7 @@ def test_the_block_kernels_pass_their_check(gpu, capsys, dtype):
     run_blocks("auto", dtype)
     checked = {key.op for key in first_use._backends}
     assert checked >= {"stem", "stem_moments", "normalise", "activate", "conv", "fold", "moments"}
+    assert checked >= {"batch_fold", "track"}
     assert set(first_use._backends.values()) == {"triton"}
     assert capsys.readouterr().err.count("the conv blocks") == 1
     gpu.restart()
@@ -532,6 +533,8 @@ def test_the_block_kernels_pass_their_check(gpu, capsys, dtype):
     ("op", "plan", "step"),
     [
         ("activate", "ActivatePlan", "forward"),
+        ("batch_fold", "BatchFoldPlan", "backward"),
+        ("batch_fold", "BatchFoldPlan", "forward"),
         ("conv", "ConvPlan", "forward"),
         ("fold", "FoldPlan", "forward"),
         ("moments", "MomentsPlan", "forward"),
@@ -541,13 +544,17 @@ def test_the_block_kernels_pass_their_check(gpu, capsys, dtype):
         ("stem", "StemPlan", "backward"),
         ("stem", "StemPlan", "forward"),
         ("stem_moments", "StemMomentsPlan", "forward"),
+        ("track", "TrackPlan", "forward"),
     ],
 )
 def test_a_wrong_block_kernel_gives_one_warning_and_pytorch_runs(gpu, monkeypatch, op, plan, step):
     right = getattr(getattr(kernels, plan), step)
 
     def spoiled(out):
-        return 1.1 * out if torch.is_tensor(out) else (*out[:-1], 1.1 * out[-1])
+        if torch.is_tensor(out):
+            return 1.1 * out
+        last = max(i for i, tensor in enumerate(out) if tensor is not None and tensor.any())
+        return *out[:last], 1.1 * out[last], *out[last + 1 :]
 
     def wrong(*args):
         out = right(*args)

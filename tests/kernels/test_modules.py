@@ -262,7 +262,7 @@ def test_conv_block_gives_a_tied_pool_one_gradient(simd, training):
 
 
 def test_conv_block_variance_survives_a_large_mean(simd):
-    block = ConvBlock(1, 20, padding=0, pool=True, backend="cpu")
+    block = ConvBlock(1, 20, padding=0, pool=True, bias=False, backend="cpu")
     plain, y = copy.deepcopy(block).double(), torch.randn(8, 20, 30, 30) + 100
     block.finish(y)
     plain.norm(y.double())

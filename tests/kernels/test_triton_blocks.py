@@ -34,7 +34,7 @@ def test_a_tied_pool_gives_one_corner_the_gradient(float32):
 
 
 def test_the_variance_survives_a_large_mean(float32):
-    block = ConvBlock(1, 20, padding=0, pool=True, backend="triton").to(float32.device)
+    block = ConvBlock(1, 20, padding=0, pool=True, bias=False, backend="triton").to(float32.device)
     plain, y = copy.deepcopy(block).double(), torch.randn(4, 20, 12, 12).to(float32.device) + 100
     block.finish(y)
     plain.norm(y.double())

@@ -18,6 +18,7 @@ from toan.models import module_of
 from toan.runtime import graphs
 from toan.runtime.compute import Compute
 from toan.runtime.console import remark
+from toan.training.layout import channels_last_weights
 from toan.training.loop import Loop, Reporting
 from toan.training.plan import Plan, has_given_weights, plan_new_run, plan_resumed_run
 from toan.training.processes import Processes, join
@@ -50,6 +51,8 @@ def train_run(
 
         # The images may fit one GPU and not another, but the processes capture together or not.
         graphed = processes.all(compute.graphs and _can_capture(plan, request, device))
+        if device.type == "cuda":
+            stack.enter_context(channels_last_weights(plan.model))
         with graphs.side_stream(device) if graphed else nullcontext():
             step = TrainStep(plan.model, plan.train, plan.settings, processes, request.functions)
         module = module_of(plan.model)

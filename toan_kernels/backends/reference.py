@@ -14,6 +14,7 @@ from toan_kernels.inputs import (
     Activation,
     AlignedRelation,
     Attention,
+    BatchFolding,
     Conv,
     Distance,
     Folding,
@@ -24,6 +25,7 @@ from toan_kernels.inputs import (
     Rows,
     Search,
     Stem,
+    Tracking,
     at_least_float32,
     full_precision,
 )
@@ -196,8 +198,14 @@ def activate(x: Activation) -> Tensor:
 def normalise(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
     maps = x.activation.maps
     variance, mean = torch.var_mean(at_least_float32(maps), (0, 1, 2), correction=0)
-    normal = (maps - mean) * (x.weight * torch.rsqrt(variance + x.eps)) + x.bias
+    normal = (maps - mean) * (x.weight * torch.rsqrt(variance + x.eps))
+    normal = normal + _with_zero_gradient(x.bias, x.left_out)
     return activate(x.activation._replace(maps=normal.to(maps))), mean, variance
+
+
+def _with_zero_gradient(shift: Tensor, left_out: Tensor | None) -> Tensor:
+    """Without one, DistributedDataParallel and weight decay would take the bias for unused."""
+    return shift if left_out is None else shift + 0 * left_out
 
 
 def fold(x: Folding) -> tuple[Tensor, Tensor]:
@@ -208,6 +216,32 @@ def fold(x: Folding) -> tuple[Tensor, Tensor]:
     bias = gain * (offset if x.mean is None else offset - x.mean)
     weight = (x.weight * gain[:, None, None, None]).to(x.dtype)
     return weight, bias if x.shift is None else x.shift + bias
+
+
+def batch_fold(x: BatchFolding) -> tuple[Tensor, Tensor, Tensor]:
+    """If a group's input a has mean μ and covariance Σ, Ua has mean Uμ and variance diag(UΣUᵀ)."""
+    width = x.weight.shape[1]
+    groups = x.mean.shape[0] // width
+    blocks = x.covariance.view(groups, width, groups, width).diagonal(0, 0, 2).movedim(-1, 0)
+    weight = x.weight.to(blocks.dtype).reshape(groups, -1, width)
+    mean = (weight * x.mean.view(groups, 1, width)).sum(-1).flatten()
+    with full_precision(weight):
+        variance = (weight @ blocks * weight).sum(-1).flatten().clamp_min(0)
+    gain = x.gain * torch.rsqrt(variance + x.eps)
+    bias = _with_zero_gradient(x.shift, x.left_out) - gain * mean
+    folded = torch.cat([(x.weight * gain[:, None]).flatten(), bias])
+    dtype = torch.promote_types(x.weight.dtype, torch.float32)
+    return folded.to(dtype), mean.to(dtype), variance.to(dtype)
+
+
+def track(x: Tracking) -> tuple[Tensor, Tensor]:
+    x.batches.add_(1)
+    rate: Any = 1 / x.batches.to(x.running_mean.dtype) if x.momentum is None else x.momentum
+    mean = x.mean if x.left_out is None else x.mean + x.left_out
+    unbiased = x.variance * (x.values / (x.values - 1))
+    x.running_mean.lerp_(mean.to(x.running_mean), rate)
+    x.running_variance.lerp_(unbiased.to(x.running_variance), rate)
+    return x.running_mean, x.running_variance
 
 
 def stem_moments(x: Images) -> tuple[Tensor, Tensor]:
@@ -237,6 +271,8 @@ FORMULAS: dict[type, Callable[[Any], Any]] = {
     Activation: activate,
     Normalisation: normalise,
     Folding: fold,
+    BatchFolding: batch_fold,
+    Tracking: track,
     Images: stem_moments,
     Rows: moments,
     MomentsGradient: moments_gradient,

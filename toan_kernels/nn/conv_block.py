@@ -1,13 +1,21 @@
 """The block that the encoder and the comparator are made of."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan_kernels.backends.select import PLAIN, Backend, choose
 from toan_kernels.inputs import Activation, Conv, Normalisation, needs_gradient
-from toan_kernels.nn.batch_norm import call_norm, conv_norm, fold, fold_running, track
+from toan_kernels.nn.batch_norm import (
+    call_norm,
+    conv_norm,
+    fold_running,
+    fold_stem,
+    split_bias,
+    track,
+)
 from toan_kernels.nn.plain import foldable
-from toan_kernels.ops.common.checks import autocast
+from toan_kernels.ops.common.checks import autocast, operand_type
 from toan_kernels.ops.conv import activation, conv, stem
 
 
@@ -65,13 +73,15 @@ class ConvBlock(nn.Module):
     def conv_parameters(self) -> tuple[Tensor, Tensor | None]:
         """A fusible block's conv weight and bias; in eval mode, with the batch norm folded in."""
         if self.norm.training:
-            return self.conv.weight, self.conv.bias
+            added, _ = split_bias(self.conv, self.backend)
+            return self.conv.weight, added
         return fold_running(self.conv, self.norm, self.backend)
 
     def finish(self, maps: Tensor) -> Tensor:
         """The rest of the block, on the output of a conv with `conv_parameters`."""
         if self.norm.training:
-            return normalise(maps, self.norm, self.slope, self.pool, self.backend)
+            _, left_out = split_bias(self.conv, self.backend)
+            return normalise(maps, left_out, self.norm, self.slope, self.pool, self.backend)
         if needs_gradient(maps):
             return _activate(maps, self.slope, self.pool)
         x = Activation(maps.movedim(1, -1), self.slope, self.pool)
@@ -80,16 +90,10 @@ class ConvBlock(nn.Module):
     def _stem(self, images: Tensor) -> Tensor:
         """With batch norm folded in, in training too, the conv's output is never written."""
         images = (F.pad(images, (0, 0, 1, 1, 1, 1)) if self.padding else images).contiguous()
-        weight, bias = self.conv_parameters()
         if self.norm.training:
-            input_mean, covariance = stem.stem_moments(images.detach(), self.backend)
-            taps = weight.double().movedim(1, -1).flatten(1)
-            mean = taps @ input_mean + (0 if bias is None else bias)
-            variance = (taps @ covariance * taps).sum(1).clamp_min(0)
-            count = images.shape[0] * (images.shape[1] - 2) * (images.shape[2] - 2)
-            track(self.norm, mean, variance, count)
-            weight, bias = fold(weight, bias, self.norm, mean, variance)
-        assert bias is not None
+            weight, bias = fold_stem(self.conv, self.norm, images, self.backend)
+        else:
+            weight, bias = fold_running(self.conv, self.norm, self.backend)
         return stem.stem(images, weight, bias.float(), self.slope, self.backend)
 
 
@@ -97,7 +101,10 @@ def conv3x3(
     maps: Tensor, weight: Tensor, bias: Tensor | None, padding: int, backend: Backend
 ) -> Tensor:
     """The block's conv alone, on maps [N, c, h, w]. On a GPU it is cuDNN's."""
-    if choose(backend, maps.device, maps.dtype) != "cpu" or maps.numel() == 0:
+    name = choose(backend, maps.device, maps.dtype)
+    if name == "triton":  # one copy, where autocast and cuDNN would each make their own
+        weight = weight.to(operand_type(weight), memory_format=torch.channels_last)
+    if name != "cpu" or maps.numel() == 0:
         return F.conv2d(maps, weight, bias, padding=padding)
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     maps = autocast(maps).movedim(1, -1).contiguous()
@@ -105,17 +112,24 @@ def conv3x3(
 
 
 def normalise(
-    maps: Tensor, norm: nn.BatchNorm2d, slope: float, pool: bool, backend: Backend
+    maps: Tensor,
+    left_out: Tensor | None,
+    norm: nn.BatchNorm2d,
+    slope: float,
+    pool: bool,
+    backend: Backend,
 ) -> Tensor:
-    """A plain batch norm with this batch's statistics, the activation and the optional pool."""
+    """A plain batch norm with this batch's statistics, the activation and the optional pool.
+
+    `left_out` is as `split_bias` gives it for the conv that made the maps.
+    """
     if not _has_kernels(maps, backend):
         return _activate(call_norm(norm, maps), slope, pool)
     maps = maps.movedim(1, -1).contiguous()
-    x = Normalisation(
-        Activation(maps, slope, pool), norm.weight.float(), norm.bias.float(), norm.eps
-    )
+    gain, shift = norm.weight.float(), norm.bias.float()
+    x = Normalisation(Activation(maps, slope, pool), gain, shift, norm.eps, left_out)
     out, mean, variance = activation.normalise(x, backend)
-    track(norm, mean, variance, maps.numel() // maps.shape[-1])
+    track(norm, mean, variance, maps.numel() // maps.shape[-1], left_out, backend)
     return out.movedim(-1, 1)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from toan_kernels.backends.select import Backend
-from toan_kernels.nn.batch_norm import call_norm, fold_running
+from toan_kernels.nn.batch_norm import call_norm, fold_running, split_bias
 from toan_kernels.nn.conv_block import normalise
 from toan_kernels.nn.plain import foldable, is_plain
 from toan_kernels.ops.common.attention import Softmax, dropout_rate
@@ -34,8 +34,9 @@ class Embedding(nn.Module):
             return F.leaky_relu(call_norm(self.norm, self.conv(maps)), SLOPE)
         maps = maps.movedim(1, -1)
         if self.norm.training:
-            maps = F.linear(maps, self.conv.weight.flatten(1), self.conv.bias).movedim(-1, 1)
-            return normalise(maps, self.norm, SLOPE, False, backend)
+            added, left_out = split_bias(self.conv, backend)
+            maps = F.linear(maps, self.conv.weight.flatten(1), added).movedim(-1, 1)
+            return normalise(maps, left_out, self.norm, SLOPE, False, backend)
         return embed(maps, *fold_running(self.conv, self.norm, backend)).movedim(-1, 1)
 
 

@@ -97,4 +97,5 @@ class NormalisePlan(CpuPlan[Normalisation]):
         means = torch.stack([dbias, dweight * inverse_std]) / maps.shape[:3].numel()
         dmaps = empty(*maps.shape, dtype=dtype)
         run("activate_backward", *inputs, padded_per_channel(maps, means), dmaps, dtype=dtype)
-        return gradient_of(given, dmaps), dweight, dbias
+        gradients = gradient_of(given, dmaps), dweight, dbias
+        return gradients if x.left_out is None else (*gradients, torch.zeros_like(x.left_out))

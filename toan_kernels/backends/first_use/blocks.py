@@ -11,7 +11,7 @@ from torch import Tensor
 from toan_kernels.backends.first_use import check, gpu
 from toan_kernels.backends.triton import launch
 from toan_kernels.backends.triton.samples import changed, fields_of, on_triton, output_gradient
-from toan_kernels.inputs import Folding, MomentsGradient, first_tensor
+from toan_kernels.inputs import BatchFolding, Folding, MomentsGradient, first_tensor
 
 # The leading axes of a sample: odd, and more than a tile. One compilation serves all such sizes.
 SAMPLE_SIZES = {"maps": (3, 13, 10), "images": (3, 13, 10), "rows": (301,), "carried": (301,)}
@@ -40,7 +40,7 @@ class BlockKey(NamedTuple):
 
 def key_of(op: str, x: Any, differentiated: bool) -> BlockKey:
     fields, like = fields_of(x), first_tensor(x)
-    dtype = x.dtype if isinstance(x, Folding) else like.dtype
+    dtype = x.dtype if isinstance(x, Folding | BatchFolding) else like.dtype
     tensors = tuple(
         (name, value.dtype, tuple(value.shape)[len(SAMPLE_SIZES.get(name, ())) :])
         for name, value in fields.items()
@@ -55,13 +55,14 @@ def check_block(key: BlockKey, x: Any) -> check.Choice:
     with torch.autograd.set_multithreading_enabled(False):
         gpu.wait_for(key.device)
         x, grad = _sample(x, key.device), None
+        exact = changed(_sample(x, torch.device("cpu")), check.in_float64)  # `track` changes x
         try:
             with check.errors_as_tritons(key.device):
                 got = on_triton(x, None)
                 if key.differentiated:
                     grad = output_gradient(got["result"])
                     got = on_triton(x, grad)
-            truth = check.on_reference(changed(x, check.in_float64), check.in_float64("grad", grad))
+            truth = check.on_reference(exact, check.in_float64("grad", grad))
             check.compare(got, truth, check.bound_for(key.dtype, key.precision))
         except check.TritonFault as fault:
             return check.Choice("torch", {}, str(fault), fault.lasting)
@@ -81,6 +82,8 @@ def _sample(x: Any, device: torch.device) -> Any:
         values = torch.randint(-2, 3, shape, generator=generator, device="cpu") / 4
         if name == "variance":
             values = values + 1
+        elif name == "covariance":
+            values = values @ values.T / len(values) + torch.eye(len(values), device="cpu")
         elif len(shape) == 1:  # so that no gain is 0, and no ReLU's input
             values = values + 1 / 32
         if name == "slope" and isinstance(x, MomentsGradient):  # it is block-diagonal

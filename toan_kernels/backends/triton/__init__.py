@@ -10,6 +10,7 @@ from toan_kernels import inputs
 from toan_kernels.backends.plan import Plan
 
 from .attention import DistancePlan, TommPlan
+from .batch_fold import MOST_WIDTH, BatchFoldPlan, TrackPlan
 from .conv import ConvPlan
 from .fold import FoldPlan
 from .gpbp import GpbpPlan
@@ -46,6 +47,10 @@ def plan(x: Any, differentiated: bool) -> Plan[Any] | None:
             return NormalisePlan(x, differentiated)
         case inputs.Folding() if not differentiated:
             return FoldPlan(x, differentiated)
+        case inputs.BatchFolding() if x.weight.shape[1] <= MOST_WIDTH:
+            return BatchFoldPlan(x, differentiated)
+        case inputs.Tracking():
+            return TrackPlan(x, differentiated)
         case inputs.Images() if not differentiated:
             return StemMomentsPlan(x, differentiated)
         case inputs.Rows() if not differentiated:

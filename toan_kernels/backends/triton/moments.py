@@ -11,7 +11,7 @@ from toan_kernels.backends.plan import Saved
 from toan_kernels.inputs import MomentsGradient, Rows
 
 from .cells import CONFIG, channel_values, tiling_of
-from .launch import TritonPlan, block, cdiv
+from .launch import Launch, TritonPlan, block, cdiv
 from .tiles import dot, load, steps, store
 
 ROWS = tl.constexpr(2 * CONFIG.rows)
@@ -66,6 +66,34 @@ def moments_kernel(
     tl.store(centre + rights, of_right, (rights < C) & (left == 0) & (split == 0))
 
 
+@triton.jit(do_not_specialize=["splits"])
+def add_moments_kernel(
+    sums, centre, mean, covariance, splits,
+    C: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Adds up the shares of `moments_kernel`, and moves the moments from `centre` to the mean.
+
+    A program owns LINES × BLOCK of the covariance, and sums in that tensor's type.
+    """
+    TYPE: tl.constexpr = covariance.dtype.element_ty
+    SHARES: tl.constexpr = 64 // LINES
+    blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    left = tl.program_id(0) // blocks * LINES + tl.arange(0, LINES)[:, None]
+    right = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
+    products = tl.zeros((LINES, BLOCK), TYPE)
+    of_left, of_right = tl.zeros((LINES, 1), TYPE), tl.zeros((1, BLOCK), TYPE)
+    for start in steps(0, splits, SHARES):
+        split = start + tl.arange(0, SHARES)[:, None, None]
+        share, live = sums + split.to(tl.int64) * (C + 1) * C, split < splits
+        tile = tl.load(share + left * C + right, live & (left < C) & (right < C), other=0.0)
+        products += tl.sum(tile.to(TYPE), 0)
+        of_left += tl.sum(tl.load(share + C * C + left, live & (left < C), other=0.0).to(TYPE), 0)
+        of_right += tl.sum(tl.load(share + C * C + right, live & (right < C), 0.0).to(TYPE), 0)
+    tl.store(covariance + left * C + right, products - of_left * of_right, (left < C) & (right < C))
+    first = (right < C) & (tl.program_id(0) < blocks)
+    tl.store(mean + right, tl.load(centre + right, first) + of_right, first)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def moments_bwd_kernel(
     tensor, carried, mean, slope, offset, out, rows,
@@ -91,6 +119,22 @@ def _precision(rows: Tensor) -> str:
     return "float32" if rows.element_size() == 4 else "tf32"
 
 
+class AddMoments:
+    """The mean and covariance of c channels, from a kernel's `sums` about its `centre`."""
+
+    def __init__(self, c: int, dtype: torch.dtype, device: torch.device) -> None:
+        # A narrow covariance has many shares to add, and a wide one few.
+        lines, width = 1 if c <= CONFIG.width else 16, block(c, CONFIG.width)
+        self.launch = Launch(add_moments_kernel, cdiv(c, lines) * cdiv(c, width), device)
+        self.c, self.dtype, self.constants = c, dtype, (c, lines, width)
+
+    def __call__(self, sums: Tensor, centre: Tensor) -> tuple[Tensor, Tensor]:
+        mean = sums.new_empty(self.c, dtype=self.dtype)
+        covariance = mean.new_empty((self.c, self.c))
+        self.launch(sums, centre, mean, covariance, len(sums), *self.constants)
+        return mean, covariance
+
+
 class MomentsPlan(TritonPlan[Rows]):
     def __init__(self, x: Rows, differentiated: bool) -> None:
         super().__init__(x, differentiated)
@@ -99,19 +143,14 @@ class MomentsPlan(TritonPlan[Rows]):
         pairs = cdiv(c, width) ** 2
         splits = tiling.splits(2 * pairs, cdiv(rows, ROWS.value))
         self.launch = tiling.launch(moments_kernel, pairs * splits, x.rows)
+        self.add = AddMoments(c, torch.float32, x.rows.device)
         self.shape, self.sizes = (splits, c + 1, c), (rows, splits, c, width, tiling.products)
 
     def forward(self, x: Rows) -> tuple[tuple[Tensor, Tensor], Saved]:
         sums = x.rows.new_empty(self.shape, dtype=torch.float32)
         centre = sums.new_empty(self.shape[-1])
         self.launch(x.rows, sums, centre, *self.sizes)
-        return about_the_mean(centre, sums.sum(0)), ()
-
-
-def about_the_mean(centre: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and covariance, from moments [c + 1, c] about `centre` with the first ones last."""
-    products, offset = moments[:-1], moments[-1]
-    return centre + offset, torch.addcmul(products, offset[:, None], offset, value=-1)
+        return self.add(sums, centre), ()
 
 
 class MomentsGradientPlan(TritonPlan[MomentsGradient]):

@@ -104,7 +104,7 @@ def store_sums(sums, split, channel, first, second, C: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
-def add_sums_kernel(maps, sums, first, second, rows, splits, C: tl.constexpr):
+def add_sums_kernel(maps, sums, first, second, zeros, rows, splits, C: tl.constexpr):
     """A program adds up the shares of 16 channels. Given `maps`, it makes the mean and variance."""
     channel = tl.program_id(0) * 16
     a = tl.full((256, 16), 0.0, tl.float32)
@@ -122,6 +122,8 @@ def add_sums_kernel(maps, sums, first, second, rows, splits, C: tl.constexpr):
     channels = channel + tl.arange(0, 16)
     tl.store(first + channels, total, channels < C)
     tl.store(second + channels, other, channels < C)
+    if zeros is not None:  # the gradient of a bias that was left out
+        tl.store(zeros + channels, 0.0, channels < C)
 
 
 @triton.jit(do_not_specialize=[*SIZES, "splits"])
@@ -245,7 +247,7 @@ class NormalisePlan(TritonPlan[Normalisation]):
         sums = x.weight.new_empty((self.splits, 2, c))
         self.sum_channels(maps, sums, self.rows, self.splits, c, self.activate.width)
         mean, variance = sums.new_empty(c), sums.new_empty(c)
-        self.to_moments(maps, sums, mean, variance, self.rows, self.splits, c)
+        self.to_moments(maps, sums, mean, variance, None, self.rows, self.splits, c)
         out = self.activate(maps, Affine(x.bias, x.weight, mean, variance, x.eps))
         return (out, mean, variance), (mean, variance)
 
@@ -256,6 +258,7 @@ class NormalisePlan(TritonPlan[Normalisation]):
         sums = x.weight.new_empty((self.grad_splits, 2, c))
         self.sum_grads(*inputs, sums, *sizes, self.grad_splits, *constants)
         dbias, dweight, dmaps = sums.new_empty(c), sums.new_empty(c), torch.empty_like(maps)
-        self.to_affine(None, sums, dbias, dweight, 0, self.grad_splits, c)
+        dleft_out = None if x.left_out is None else torch.empty_like(x.left_out)
+        self.to_affine(None, sums, dbias, dweight, dleft_out, 0, self.grad_splits, c)
         self.to_maps(*inputs, dbias, dweight, dmaps, *sizes, *constants)
-        return dmaps, dweight, dbias
+        return dmaps, dweight, dbias, dleft_out

@@ -18,7 +18,7 @@ from toan_kernels.inputs import Images, Stem
 
 from .cells import CONFIG, beats, cell_tile, channel_values, leaky_relu, tiling_of
 from .launch import TritonPlan, block, cdiv, conv_precision
-from .moments import about_the_mean, near_mean
+from .moments import AddMoments, near_mean
 from .tiles import dot, load, steps, store
 
 ROWS = tl.constexpr(2 * CONFIG.rows)
@@ -38,9 +38,9 @@ def patches(pixels, image, y, x, live, h, w):
 
 @triton.jit
 def weight_tile(weight, channel, OUT: tl.constexpr, BLOCK: tl.constexpr):
-    """[BLOCK, PADDED_TAPS], from a weight [OUT, colour, row, column]."""
+    """[BLOCK, PADDED_TAPS], from a channels-last weight."""
     channels, taps = channel + tl.arange(0, BLOCK)[:, None], tl.arange(0, PADDED_TAPS)[None, :]
-    offsets = channels * TAPS + taps % 3 * 9 + taps // 3
+    offsets = channels * TAPS + taps
     return tl.load(weight + offsets, (channels < OUT) & (taps < TAPS), other=0.0)
 
 
@@ -102,7 +102,7 @@ def stem_bwd_kernel(
             dweight = dot(routed, tiles[corner], dweight, PRODUCTS)
 
     channels, taps = channel + tl.arange(0, BLOCK), tl.arange(0, PADDED_TAPS)[None, :]
-    offsets = (split * OUT + channels[:, None]) * TAPS + taps % 3 * 9 + taps // 3
+    offsets = (split * OUT + channels[:, None]) * TAPS + taps
     tl.store(dweights + offsets, dweight, (channels[:, None] < OUT) & (taps < TAPS))
     tl.store(dbiases + split * OUT + channels, dbias, channels < OUT)
 
@@ -141,17 +141,22 @@ class StemPlan(TritonPlan[Stem]):
         self.convolve = tiling.launch(stem_kernel, tiles * blocks, x.images)
         self.to_weights = tiling.launch(stem_bwd_kernel, blocks * self.splits, x.images)
 
+    def lay_out(self, x: Stem) -> Stem:
+        """The weight and its gradient are channels-last, in the order of a patch."""
+        x = super().lay_out(x._replace(weight=x.weight.movedim(1, -1)))
+        return x._replace(weight=x.weight.movedim(-1, 1))
+
     def forward(self, x: Stem) -> tuple[Tensor, Saved]:
         out = x.images.new_empty(self.shape)
         self.convolve(x.images, x.weight, x.bias, out, *self.sizes, *self.constants)
         return out, ()
 
     def backward(self, x: Stem, saved: Saved, grad: Tensor) -> Gradients:
-        dweights = x.bias.new_empty((self.splits, *x.weight.shape))
+        dweights = x.bias.new_empty((self.splits, len(x.weight), 3, 3, 3))
         dbiases = x.bias.new_empty((self.splits, len(x.weight)))
         tensors = x.images, x.weight, x.bias, grad, dweights, dbiases
         self.to_weights(*tensors, *self.sizes, self.splits, *self.constants)
-        return None, dweights.sum(0).to(x.weight.dtype), dbiases.sum(0)
+        return None, dweights.sum(0).to(x.weight.dtype).movedim(-1, 1), dbiases.sum(0)
 
 
 class StemMomentsPlan(TritonPlan[Images]):
@@ -160,10 +165,11 @@ class StemMomentsPlan(TritonPlan[Images]):
         (images, h, w, _), tiling = x.images.shape, tiling_of(x.images)
         self.programs = tiling.splits(1, cdiv(images * (h - 2) * (w - 2), ROWS.value))
         self.launch = tiling.launch(stem_moments_kernel, self.programs, x.images)
+        self.add = AddMoments(TAPS.value, torch.float64, x.images.device)
         self.sizes = images, h, w, tiling.products
 
     def forward(self, x: Images) -> tuple[tuple[Tensor, Tensor], Saved]:
         centre = x.images.new_empty(TAPS.value, dtype=torch.float32)
         sums = centre.new_empty((self.programs, TAPS.value + 1, TAPS.value))
         self.launch(x.images, sums, centre, *self.sizes)
-        return about_the_mean(centre, sums.sum(0, dtype=torch.float64)), ()
+        return self.add(sums, centre), ()

@@ -37,9 +37,9 @@ def _fake_normalised(x: Normalisation) -> tuple[Tensor, Tensor, Tensor]:
 ACTIVATE = CustomOp(Activation, ACTIVATION_FIELDS, _fake_activated)
 NORMALISE = CustomOp(
     Normalisation,
-    f"{ACTIVATION_FIELDS}, Tensor weight, Tensor bias, float eps",
+    f"{ACTIVATION_FIELDS}, Tensor weight, Tensor bias, float eps, Tensor? left_out",
     _fake_normalised,
     results=3,
-    gradients=3,
+    gradients=4,
     join=lambda *values: Normalisation(Activation(*values[:3]), *values[3:]),
 )
