@@ -119,7 +119,7 @@ class TokenStep(CheckedStep):
     def __init__(self, kernel: Any, jobs: list[Job], side: int, *epsilons: float) -> None:
         self.jobs, self.side, self.epsilons = jobs, side, epsilons
         self.dtype = jobs[0].layer.dtype
-        self.rows = 128 // self.dtype.itemsize
+        self.rows = 16 if self.dtype == torch.float32 else 64  # three products a term would spill
         self.constants = side, *epsilons, self.rows
         self.launcher = Launcher(kernel, jobs[0].layer.weight.device)
 
