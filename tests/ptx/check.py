@@ -54,13 +54,17 @@ def simulated(driver, target):
         yield
 
 
-def unreached(launched):
-    """The back end's `triton.jit` functions that weren't launched, and that none of those calls."""
+def unreached(launched, of_inference=False):
+    """The back end's `triton.jit` functions that weren't launched, and that none of those calls.
+
+    Those of the models' inference have cases of their own, in `inference.py`.
+    """
     package = toan_kernels.backends.triton
     modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
     functions = {
         value.fn
         for module in modules
+        if (".inference." in module.name) == of_inference
         for value in vars(importlib.import_module(module.name)).values()
         if isinstance(value, triton.JITFunction) and value.__module__ == module.name
     }

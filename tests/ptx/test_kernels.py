@@ -14,10 +14,10 @@ from .cases import QUICK, SLOW
 TYPES = ("bfloat16", "float16", "float32", "tf32")
 
 
-def run(*arguments):
+def run(*arguments, module="tests.ptx.check"):
     # In a process of its own, because this one's kernels are the interpreter's.
     done = subprocess.run(
-        [sys.executable, "-m", "tests.ptx.check", *arguments],
+        [sys.executable, "-m", module, *arguments],
         cwd=Path(__file__).resolve().parents[2],
         env=os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,

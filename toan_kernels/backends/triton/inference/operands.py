@@ -16,18 +16,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
 
-from ..launch import Launch
+from .. import launch
 from ..scales import scale_for, unit_for
 from ..tiles import round_to_tf32
 
 WIDTH = tl.constexpr(64)  # channels of every map
 MOST = tl.constexpr(77)  # a scale's largest exponent, so that its products stay in range
 MOST_GRIDS = 256  # that a `Launcher` remembers
-
-
-def overlaps(device: torch.device) -> bool:
-    """Whether a kernel may start before the one ahead of it has ended. See `follow`."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
 class Launcher:
@@ -38,9 +33,10 @@ class Launcher:
     """
 
     def __init__(self, kernel: Any, device: torch.device, stages: int = 3) -> None:
-        self.overlap = overlaps(device)
+        self.overlap = launch.describe(device).arch >= 90  # see `follow`
         options = {"num_warps": 4, "num_stages": stages, "launch_pdl": self.overlap}
-        self.launch_of = lru_cache(MOST_GRIDS)(partial(Launch, kernel, device=device, **options))
+        make = partial(launch.Launch, kernel, device=device, **options)
+        self.launch_of = lru_cache(MOST_GRIDS)(make)
 
     def __call__(self, programs: int, *args: Any) -> None:
         self.launch_of(programs)(*args, self.overlap)

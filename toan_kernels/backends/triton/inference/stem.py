@@ -9,6 +9,7 @@ for a cell, and the pool is a maximum within each thread.
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from ..scales import scale_for
 from ..tiles import steps
@@ -17,6 +18,12 @@ from .operands import MOST, WIDTH, activate, as_operand, follow, gain_and_bias, 
 ROWS = tl.constexpr(64)  # cells in a tile
 PER_SM = 2  # programs. Three fit only at 168 registers, which spill in scaled form
 PIXEL_LIMIT = tl.constexpr(256.0)  # in scaled form no pixel up to this size can overflow a layer
+
+
+@triton.jit
+def by_cell(runs):
+    """[8, 2 · ROWS] → [ROWS, 16]"""
+    return runs.reshape(8, ROWS, 2).permute(1, 0, 2).reshape(ROWS, 16)
 
 
 @triton.jit(do_not_specialize=["firsts", "images"])
@@ -68,8 +75,11 @@ def stem_kernel(
             else:  # the padding is zero after the normalisation
                 inside = within(y, SIDE) & within(x, SIDE)
                 patch = tl.where(inside, tl.load(plane + offsets, inside) - means[colour], 0.0)
-            patch = as_operand(patch * gains[colour], TYPE)
-            patch = patch.reshape(8, ROWS, 2).permute(1, 0, 2).reshape(ROWS, 16)
+            patch *= gains[colour]
+            if cuda_capability_geq(10):  # where Triton fails on a reshape just before a product
+                patch = as_operand(by_cell(patch), TYPE)
+            else:
+                patch = by_cell(as_operand(patch, TYPE))
             sums = tl.dot(patch, weights[colour], sums)
         left, right = sums.reshape(ROWS, 2, 2, WIDTH).permute(0, 3, 1, 2).split()
         upper, lower = higher(left, right).split()
