@@ -23,7 +23,7 @@ template <class Visit>
 void for_fields(Search& x, Visit visit) {
   FIELD(query), FIELD(key), FIELD(first_row), FIELD(first_key), FIELD(offsets), FIELD(key_mask);
   FIELD(batch_rows), FIELD(batch_keys), FIELD(query_area), FIELD(key_area);
-  FIELD(k), FIELD(euclidean);
+  FIELD(half_key), FIELD(bfloat16), FIELD(k), FIELD(euclidean);
 }
 
 template <class Visit>

@@ -39,7 +39,9 @@ struct AttentionGradients {
 // A piece of a call of `nearest`. The call's rows [B, P, n] and keys [B, S, m] are each counted
 // along one axis, and `query` and `key` hold those from `first_row` and `first_key` on.
 struct Search {
-  Floats query, key;  // [rows, d], [keys, d]
+  Floats query, key;             // [rows, d], [keys, d]. In the search, the keys need no padding
+  Array<std::int16_t> half_key;  // in the search, in place of `key`: float16 or
+  bool bfloat16;
   Index first_row, first_key;
   Array<std::int32_t> offsets;   // [C + 1]
   Array<bool> key_mask;          // [B, S, m], of the whole call
@@ -112,11 +114,12 @@ struct Conv {
   KERNEL(gpbp_direct_backward, Floats prototypes, Bilinear, Array<BFloat16> taps,             \
          Array<BFloat16> grad, BilinearGradients)
 
-#define TOAN_NEAREST_KERNELS(KERNEL)                                                      \
-  KERNEL(nearest_search, Search, Array<std::int64_t> ranks)                               \
-  KERNEL(nearest_results, Array<std::int64_t> ranks, Floats values)                       \
+#define TOAN_NEAREST_KERNELS(KERNEL)                                                       \
+  KERNEL(nearest_search, Search, Array<std::int64_t> ranks)                                \
+  KERNEL(nearest_results, Array<std::int64_t> ranks, Floats values)                        \
   KERNEL(nearest_query_gradient, Search, Array<std::int64_t> indices, Floats grad, Floats) \
-  KERNEL(nearest_key_gradient, Search, Array<std::int64_t> indices, Floats grad, Floats)
+  KERNEL(nearest_key_gradient, Search, Array<std::int64_t> indices, Floats grad, Floats)   \
+  KERNEL(nearest_dense_gradient, Floats weights, Floats own, Floats other, bool euclidean, Floats)
 
 #define TOAN_FIELD(name, ...) void (*name)(__VA_ARGS__, int threads);
 

@@ -1,5 +1,6 @@
 // The kernels of `nearest` for the instruction set that TOAN_ISA names. They are compiled apart
 // from kernels.cpp because they have a set of their own, AVX-512 with VNNI.
+#include "nearest/dense_gradient.h"
 #include "nearest/gradient.h"
 #include "nearest/search.h"
 

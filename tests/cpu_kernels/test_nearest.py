@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from toan_kernels.backends import reference
 from toan_kernels.backends.cpu import nearest
@@ -46,6 +47,9 @@ CUTS = {
     "heap": ((1, 1, 20, 16), (1, 2, 1300, 16), None, 50),
     "too-few-keys": ((1, 2, 9, 16), (1, 5, 3, 16), (1, 4), 10),
     "many-classes": ((1, 1, 70, 16), (1, 40, 25, 16), (1,) * 40, 1),
+    "one-key-a-class": ((2, 3, 37, 80), (2, 140, 1, 80), (1,) * 140, 1),
+    "most-keys-win": ((1, 1, 131, 16), (1, 3, 4, 16), (2, 1), 3),
+    "radix-sort": ((1, 1, 5, 16), (1, 2, 150, 16), None, 200),
     "padded-channels": ((1, 2, 33, 5), (1, 2, 100, 5), (1, 1), 3),
 }
 
@@ -149,6 +153,41 @@ def test_inputs_that_need_a_copy_are_taken_in_pieces(monkeypatch, euclidean, dty
     assert_same_as_reference(x)
     assert all(map(torch.equal, nearest.nearest_backward(x, indices, grad), whole))
     assert [gradient.dtype for gradient in whole] == [dtype, dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_half_is_widened_exactly(dtype):
+    key = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(1, -1, 1, 1)
+    x = search(torch.ones(1, 1, 1, 1, dtype=dtype), key, 1, False, (1,) * 2**16)
+    values = nearest.nearest_forward(x)[0].flatten()
+    torch.testing.assert_close(values, key.flatten().float(), rtol=0, atol=0, equal_nan=True)
+
+
+@both_metrics
+@pytest.mark.parametrize("rows", [1, 5, 20])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_keys_are_copied_in_blocks_that_change_no_bit(set_threads, euclidean, rows, dtype):
+    set_threads(2)
+    query, key = torch.randn(2, 1, rows, 21).to(dtype), torch.randn(2, 3, 900, 21).to(dtype)
+    key[0, 0, 8, 0] = torch.nan  # right after the last channel of a key that must not see it
+    x = search(query, key, 2, euclidean, (1, 2))
+    in_place = x._replace(query=F.pad(query.float(), (0, 11)), key=F.pad(key.float(), (0, 11)))
+    for got, wanted in zip(*map(nearest.nearest_forward, (x, in_place)), strict=True):
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_large_k_sorts_scores_that_never_tie():
+    query, key = torch.ones(1, 1, 1, 1), (torch.randperm(700) - 300.0).view(1, 1, -1, 1) / 7
+    assert_same_as_reference(search(query, key, 500, False))
+
+
+def test_an_infinite_key_that_has_not_won_reaches_no_gradient():
+    """With two keys a class, the backward pass would be a matrix product."""
+    x = search(integers(1, 1, 20, 16), integers(1, 1, 2, 16), 1, True)
+    x.key[0, 0, 1, 3] = torch.inf
+    values, indices = nearest.nearest_forward(x)
+    dquery, dkey = nearest.nearest_backward(x, indices, torch.ones_like(values))
+    assert torch.equal(dquery, 2 * (x.key[:, :, :1] - x.query)) and not dkey[:, :, 1].any()
 
 
 def test_unchecked_labels_may_leave_a_class_empty_and_a_support_out():

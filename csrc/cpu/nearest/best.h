@@ -12,6 +12,7 @@ using Rank = std::uint64_t;  // the score above the index; 0 is "no match yet"
 
 constexpr std::uint32_t kSignBit = 0x80000000;
 constexpr Index kSmallK = 8;  // up to here the best are kept sorted, and beyond it in a heap
+constexpr Index kLargeK = 100;  // from here on, a radix sort is faster than emptying the heap
 
 // The scores as integers of the same order. NaN is the greatest, as in torch.topk.
 INLINE Bits ordered(Vec scores) {
@@ -27,19 +28,29 @@ INLINE Index index_of(Rank rank) { return std::uint32_t(~rank); }
 
 // It is NaN for "no match yet", so that no score compares below it.
 INLINE float score_of(Rank rank) {
-  const std::uint32_t high = rank >> 32, bits = high & kSignBit ? high - kSignBit : ~high;
+  // Without a branch on the sign, which would be mispredicted.
+  const std::uint32_t high = rank >> 32, bits = high ^ (((high >> 31) - 1) | kSignBit);
   float score;
   __builtin_memcpy(&score, &bits, sizeof score);
   return score;
 }
 
-// Puts `rank` in place of the least of a min-heap.
+// Puts `rank` in place of the least of a min-heap, whose nodes have four children. The least child
+// is found without branches, which would be mispredicted.
 INLINE void replace_least(Rank* heap, Index size, Rank rank) {
+  auto lesser = [=](Index a, Index b) INLINED { return a + ((b - a) & -Index(heap[b] < heap[a])); };
   Index at = 0;
-  for (Index child = 1; child < size; at = child, child = 2 * at + 1) {
-    if (child + 1 < size && heap[child + 1] < heap[child]) ++child;
+  for (Index first = 1; first < size; first = 4 * at + 1) {
+    Index child = first;
+    if (first + 4 <= size) {
+      child = lesser(first + (heap[first + 1] < heap[first]),
+                     first + 2 + (heap[first + 3] < heap[first + 2]));
+    } else {
+      for (Index other = first + 1; other < size; ++other) child = lesser(child, other);
+    }
     if (rank <= heap[child]) break;
     heap[at] = heap[child];
+    at = child;
   }
   heap[at] = rank;
 }
@@ -60,7 +71,31 @@ INLINE void keep_best(Rank* best, Index k, Rank rank) {
   best[k - 1] = rising;
 }
 
-INLINE void sort_best_first(Rank* best, Index k) {
+// A radix sort by the bits from `lowest` on. It skips the bytes that all ranks share.
+inline void sort_by_bytes(Rank* best, Index k, Rank* spare, int lowest) {
+  Rank differing = 0;
+  for (Index i = 1; i < k; ++i) differing |= best[i] ^ best[0];
+  Rank *from = best, *to = spare;
+  for (int shift = lowest; shift < 64; shift += 8) {
+    if ((differing >> shift & 255) == 0) continue;
+    Index starts[257] = {};
+    for (Index i = 0; i < k; ++i) ++starts[(~from[i] >> shift & 255) + 1];
+    for (Index i = 1; i < 256; ++i) starts[i] += starts[i - 1];
+    for (Index i = 0; i < k; ++i) to[starts[~from[i] >> shift & 255]++] = from[i];
+    Rank* const sorted = to;
+    to = from, from = sorted;
+  }
+  if (from != best) __builtin_memcpy(best, from, k * sizeof(Rank));
+}
+
+// `spare` has room for k ranks.
+INLINE void sort_best_first(Rank* best, Index k, Rank* spare) {
+  if (k >= kLargeK) {
+    sort_by_bytes(best, k, spare, 32);
+    for (Index i = 1; i < k; ++i)  // only equal scores need their indices sorted too
+      if (best[i] > best[i - 1]) return sort_by_bytes(best, k, spare, 0);
+    return;
+  }
   if (k <= kSmallK) {
     for (Index i = 0, j = k - 1; i < j; ++i, --j) {
       const Rank worse = best[i];
@@ -80,10 +115,12 @@ void nearest_results(Array<std::int64_t> ranks, Floats values, int threads) {
   constexpr Index kTaskResults = 1 << 14;
   const Index rows = ranks.shape[0], k = ranks.shape[1];
   const Index tasks = ceil_div(rows * k, kTaskResults);
-  parallel(tasks, threads, [=](Index task, int) {
+  auto prepare = [=](Arena& arena) { return arena.take<Rank>(k); };
+  parallel(tasks, threads, prepare, [=](Index task, Rank* spare) {
     const Range owned = part_of(rows, tasks, task);
     Rank* best = reinterpret_cast<Rank*>(ranks.data);
-    for (Index row = owned.begin; row < owned.end; ++row) sort_best_first(best + row * k, k);
+    for (Index row = owned.begin; k > 1 && row < owned.end; ++row)
+      sort_best_first(best + row * k, k, spare);
     for (Index i = owned.begin * k; i < owned.end * k; ++i) {
       const Rank rank = best[i];
       values.data[i] = rank ? score_of(rank) : -__builtin_inff();

@@ -1,6 +1,6 @@
-// The float32 score of a row and a key, which defines the result. Both functions here round alike,
-// so equal keys tie whichever of them scores each. A distance is summed from differences, and so
-// keeps its relative accuracy near zero.
+// The float32 score of a row and a key, which defines the result in all but short classes. Both
+// functions here round alike, so equal keys tie whichever of them scores each. A distance is summed
+// from differences, and so keeps its relative accuracy near zero.
 #pragma once
 
 #include "core/simd.h"

@@ -19,8 +19,6 @@ namespace {
 constexpr Index kGroup = kTileRows;
 constexpr std::uint32_t kMemberBits = 7;
 
-constexpr Index kMostEstimatedK = 32;  // for a larger k, only scores found earlier rule keys out
-
 constexpr float kFarFromOverflow = 1e36f;  // rows whose scores could exceed this are not filtered
 constexpr float kLowestThreshold = -1e37f, kNoKey = -1e38f;  // −∞ has no bits to spare for a member
 

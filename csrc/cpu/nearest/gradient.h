@@ -2,6 +2,7 @@
 // gradient and adds to it in a fixed order, so the bits do not depend on the number of threads.
 #pragma once
 
+#include "nearest/exact.h"
 #include "nearest/layout.h"
 
 namespace toan {
@@ -16,6 +17,15 @@ struct Match {
   float factor;
 };
 
+// At a distance of 0, its square root sends back inf or NaN. As in cdist, that gives no gradient.
+inline bool is_singular(Match x, Index d) {
+  if (__builtin_isfinite(x.factor)) return false;
+  Vec score = {};
+  for (Index j = 0; j < d; j += kLanes)
+    add_to_score<true>(score, load(x.own + j), load(x.other + j));
+  return sum_of_lanes(score) == 0;
+}
+
 inline void add_gradients(const Layout& in, const Match* matches, Index count) {
   // Keys are met in no order that the CPU could foresee, so those beyond the caches are prefetched.
   constexpr Index kCachedFloats = 1 << 21, kAhead = 4;
@@ -28,6 +38,7 @@ inline void add_gradients(const Layout& in, const Match* matches, Index count) {
     }
     const Match x = matches[i];
     if (euclidean) {
+      if (is_singular(x, d)) continue;
       for (Index j = 0; j < d; j += kLanes)
         add_to(x.gradient + j, (load(x.other + j) - load(x.own + j)) * (2 * x.factor));
     } else {

@@ -8,6 +8,8 @@ namespace toan {
 namespace {
 
 constexpr Index kTile = 64;  // rows that are searched together: one bit each in a 64-bit mask
+constexpr Index kPageBytes = 4096;  // the CPU's own prefetcher stops at the end of a page
+constexpr Index kMostEstimatedK = 32;  // beyond it, the filter goes by earlier scores alone
 
 // A mask of 1 to 64 bits.
 constexpr std::uint64_t first_bits(Index count) { return ~std::uint64_t(0) >> (64 - count); }
@@ -32,7 +34,7 @@ constexpr Range overlap(Range a, Range b) {
 struct Layout : Search {
   const Index d = query.shape[1], ways = offsets.shape[0] - 1;
   const Range all_rows{first_row, first_row + query.shape[0]};
-  const Range all_keys{first_key, first_key + key.shape[0]};
+  const Range all_keys{first_key, first_key + (key.data ? key.shape : half_key.shape)[0]};
 
   // The batches that have both rows and keys here.
   Range batches() const {
@@ -52,6 +54,21 @@ struct Layout : Search {
   Range class_keys(Index batch, Index way) const {
     const Index first = batch * batch_keys;
     return {first + offsets.data[way] * key_area, first + offsets.data[way + 1] * key_area};
+  }
+
+  // The classes that may have some of these keys.
+  Range ways_of(Index batch, Range keys) const {
+    // How many classes pass the test, which the first few do.
+    auto count = [&](auto test) {
+      Index low = 0, high = ways;
+      while (low < high) {
+        const Index middle = (low + high) / 2;
+        test(class_keys(batch, middle)) ? low = middle + 1 : high = middle;
+      }
+      return low;
+    };
+    return {count([&](Range own) { return own.end <= keys.begin; }),
+            count([&](Range own) { return own.begin < keys.end; })};
   }
 
   const float* query_at(Index row) const { return query.data + (row - first_row) * d; }

@@ -3,8 +3,10 @@
 #pragma once
 
 #include "nearest/best.h"
+#include "nearest/dense.h"
 #include "nearest/exact.h"
 #include "nearest/layout.h"
+#include "nearest/widen.h"
 
 // The filter needs integer products that are faster than float32's.
 #if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
@@ -18,6 +20,14 @@ namespace {
 constexpr Index kSegmentKeys = 1152;  // whose estimates for a tile are held at once
 constexpr Index kRunKeys = 48;        // that the exhaustive search takes past a tile's rows at once
 constexpr Index kFewRows = 8;         // for which encoding a key costs more than scoring it
+
+// Among fewer keys than this, the filter rules out too few to pay.
+inline Index fewest_filtered(Index k) {
+  return k <= kMostEstimatedK ? 2 * kTileRows * (k + 1) : 32 * k;
+}
+
+// Dense scores round in their own way, so a call takes them for all of its classes or for none.
+inline bool is_dense(const Layout& in) { return in.batch_keys < in.ways * fewest_filtered(in.k); }
 
 // The keys of one class in a block, or some of them, without those that are masked.
 struct Segment {
@@ -35,16 +45,19 @@ template <bool kEuclidean>
 class Searcher {
  public:
   Searcher(const Layout& in, Rank* ranks, Locks& locks, Index block_keys, Arena& arena)
-      : in_(in),
+      : call_(in),
+        in_(in),
         ranks_(ranks),
         locks_(locks),
         keys_(arena.take<std::int32_t>(block_keys)),
         segments_(arena.take<Segment>(min(block_keys, in.ways + block_keys / kSegmentKeys + 1))),
         pairs_(arena.take<Pair>(kMostPairs)),
-        scores_(arena.take(kMostPairs))
+        scores_(arena.take(max(kMostPairs, kRunKeys * kTile))),
+        widened_(arena.take(widens_keys(in) ? block_keys * in.d : 0)),
+        dense_(is_dense(in) ? in.d : 0, arena)
 #ifdef TOAN_FILTER
         ,
-        filter_(in, block_keys * 5 / 4 + 2 * kLanes, min(block_keys, kSegmentKeys), arena)
+        filter_(in_, block_keys * 5 / 4 + 2 * kLanes, min(block_keys, kSegmentKeys), arena)
 #endif
   {
   }
@@ -52,10 +65,19 @@ class Searcher {
   void search(Index batch, Range rows, Range block) {
     const Index present = cut_into_segments(batch, block);
     if (present == 0) return;
-    [[maybe_unused]] const bool filters = encode_keys(rows, block, present);
+    if (widens_keys(call_)) {
+      widen_keys(call_, block, widened_);
+      in_.key.data = widened_, in_.first_key = block.begin;
+    }
+    const bool dense = is_dense(in_);
+    [[maybe_unused]] const bool filters = !dense && encode_keys(rows, block, present);
     for (Index first = rows.begin; first < rows.end; first += kTile) {
       rows_ = {first, min(rows.end, first + kTile)};
       in_.find_places(rows_, places_);
+      if (dense) {
+        search_densely(present);
+        continue;
+      }
 #ifdef TOAN_FILTER
       if (filters) filter_.load_rows(rows_);
 #endif
@@ -72,13 +94,16 @@ class Searcher {
   static constexpr Index kBatchPairs = 512;  // that are scored, and then offered, together
   static constexpr Index kMostPairs = kBatchPairs + kTile * kTileRows + kLanes;
 
-  const Layout& in_;
+  const Layout& call_;
+  Layout in_;  // the same, but its keys may be the block's widened copy
   Rank* const ranks_;
   Locks& locks_;
   std::int32_t* const keys_;
   Segment* const segments_;
   Pair* const pairs_;
   float* const scores_;
+  float* const widened_;
+  DenseTile dense_;
 #ifdef TOAN_FILTER
   Filter filter_;
 #endif
@@ -91,7 +116,8 @@ class Searcher {
   Index cut_into_segments(Index batch, Range block) {
     Index present = 0;
     segment_count_ = 0;
-    for (Index way = 0; way < in_.ways; ++way) {
+    const Range ways = in_.ways_of(batch, block);
+    for (Index way = ways.begin; way < ways.end; ++way) {
       const Range all = in_.class_keys(batch, way), here = overlap(all, block);
       std::int32_t* keys = keys_ + present;
       Index count = 0;
@@ -113,9 +139,8 @@ class Searcher {
     bool any = false;
 #ifdef TOAN_FILTER
     if (rows.size() <= kFewRows || in_.d > kMostChannels) return false;
-    const Index fewest = 2 * kGroup * (min(in_.k, kMostEstimatedK) + 1);
     for (Segment* segment = segments_; segment < segments_ + segment_count_; ++segment) {
-      if (segment->count < fewest) continue;
+      if (segment->count < fewest_filtered(min(in_.k, kMostEstimatedK))) continue;
       if (!any) filter_.begin(rows, block.begin, keys_, present);
       segment->encoded = filter_.add_keys(block.begin, segment->keys, segment->count);
       any = true;
@@ -154,6 +179,53 @@ class Searcher {
     for (Index i = 0; i < count; ++i) {
       const Rank rank = rank_of(bits_of(scores + i), first_index + keys[pairs[i].key]);
       keep_best(ranks + places_[pairs[i].row], k, rank);
+    }
+  }
+
+  // Offers every score of the tile with the `present` keys of all segments, which lie in a row.
+  __attribute__((noinline)) void search_densely(Index present) {
+    dense_.load_rows(in_, rows_);
+    const Segment* segment = segments_;
+    for (Index first = 0; first < present; first += kRunKeys) {
+      const Range run{first, min(present, first + kRunKeys)};
+      const float* keys[kRunKeys];
+      for (Index i = 0; i < kRunKeys; ++i)
+        keys[i] = in_.key_at(segment->first_key + keys_[min(first + i, run.end - 1)]);
+      dense_.score<kEuclidean>(keys, round_up(run.size(), kTileRows), scores_);
+      for (Index next = run.begin; next < run.end;) {
+        const Index segment_end = segment->keys + segment->count - keys_;
+        const Range part{next, min(run.end, segment_end)};
+        offer_all(*segment, part, scores_ + (next - first) * kTile);
+        next = part.end;
+        if (next == segment_end) ++segment;
+      }
+    }
+  }
+
+  // Takes the scores [keys, kTile] of some of `keys_` into the rows' best.
+  INLINE void offer_all(const Segment& segment, Range keys, float* scores) {
+    Rank* const ranks = class_ranks(segment);
+    const Index k = in_.k, rows = rows_.size(), first_index = segment.first_index;
+    const std::int32_t* const indices = keys_ + keys.begin;
+    for (Index key = 0; key < keys.size(); ++key)
+      for (float* x = scores + key * kTile; x < scores + key * kTile + rows; x += kLanes)
+        store(x, Vec(ordered(load(x))));
+    auto rank_at = [=](Index key, Index row) INLINED {
+      return rank_of(bits_of(scores + key * kTile + row), first_index + indices[key]);
+    };
+    const Locked locked(locks_, lock_of(segment));
+    if (k > kSmallK) {  // one row's heap at a time, which then stays in the cache
+      for (Index row = 0; row < rows; ++row)
+        for (Index key = 0; key < keys.size(); ++key)
+          keep_best(ranks + places_[row], k, rank_at(key, row));
+      return;
+    }
+    for (Index key = 0; key < keys.size(); ++key) {
+      auto offer_rows = [&](Index k) INLINED {
+        for (Index row = 0; row < rows; ++row)
+          keep_best(ranks + places_[row], k, rank_at(key, row));
+      };
+      k == 1 ? offer_rows(1) : offer_rows(k);  // the first compiles to one maximum
     }
   }
 
@@ -218,8 +290,12 @@ class Searcher {
       bool offered = false;
       for (Index i = 0; i < row_count; i += kGridRows) {
         const Index grid_rows = min(kGridRows, row_count - i);
-        count = i == 0 ? search_run<true>(run, keys, rows + i, grid_rows, count)
-                       : search_run<false>(run, keys, rows + i, grid_rows, count);
+        if (grid_rows == 1 && (i > 0 || widens_keys(call_))) {  // the keys are in the cache
+          count = search_run_by_one(run, keys, rows[i], count);
+        } else {
+          count = i == 0 ? search_run<true>(run, keys, rows + i, grid_rows, count)
+                         : search_run<false>(run, keys, rows + i, grid_rows, count);
+        }
         const bool last = i + kGridRows >= row_count;
         if (count >= kBatchPairs || (last && count > 0)) {
           offer(segment, count);
@@ -244,7 +320,7 @@ class Searcher {
       floors[i] = floors_[rows[min(i % kGridRows, row_count - 1)]];
       if (i % kGridRows < row_count) real_lanes |= 1u << i;
     }
-    constexpr Index kPageFloats = 1024;  // the CPU's own prefetcher stops at the end of a page
+    constexpr Index kPageFloats = kPageBytes / sizeof(float);
     const Index d = in_.d;
     const Index ahead = kPrefetches ? round_up(ceil_div(kPageFloats, d), kGridKeys) * d : 0;
     float scores[kRunKeys * kGridRows];
@@ -262,12 +338,30 @@ class Searcher {
     }
     return count;
   }
+
+  // The same for a single row, of whose grids three quarters would be wasted.
+  Index search_run_by_one(Range run, const float* const* keys, Index row, Index count) {
+    const float* queries[kLanes];
+    for (const float*& query : queries) query = in_.query_at(rows_.begin + row);
+    for (Index first = 0; first < run.size(); first += kLanes) {
+      const Vec scores = score_pairs<kEuclidean>(queries, keys + first, in_.d);
+      const std::uint64_t real_lanes = first_bits(min(kLanes, run.size() - first));
+      for_set_bits(lanes_not_below(scores, splat(floors_[row])) & real_lanes, [&](Index lane) {
+        pairs_[count] = pair_of(row, run.begin + first + lane);
+        scores_[count++] = scores[lane];
+      });
+    }
+    return count;
+  }
 };
 
 // How many keys a task takes: whole classes where they are small enough, and equally many each.
 inline Index block_size(const Layout& in, Index keys) {
   constexpr Index kBlockChannels = 384 << 10;  // their codes take half of a small L2 cache or more
-  const Index most = min(max(kBlockChannels / in.d, kRunKeys), 1 << 13);
+  constexpr Index kWidenedChannels = 48 << 10;  // a copy that one tile of rows reads stays in L2
+  const bool small = widens_keys(in) && in.batch_rows <= kTile;
+  const Index channels = small ? kWidenedChannels : kBlockChannels;
+  const Index most = min(max(channels / in.d, kRunKeys), 1 << 13);
   const Index class_keys = max(1, in.batch_keys / in.ways);
   if (class_keys > most) return ceil_div(class_keys, ceil_div(class_keys, most));
   const Index blocks = ceil_div(keys, most / class_keys * class_keys);

@@ -7,12 +7,21 @@ import torch
 from torch import Tensor
 
 from toan_kernels.backends.cpu.layout import CpuPlan
-from toan_kernels.backends.cpu.runtime import LANES, empty, padded, round_up, run, zeros
+from toan_kernels.backends.cpu.runtime import (
+    LANES,
+    empty,
+    gradient_of,
+    padded,
+    round_up,
+    run,
+    zeros,
+)
 from toan_kernels.backends.cpu.tomm import even_offsets
 from toan_kernels.backends.plan import Gradients, Saved
 from toan_kernels.inputs import Search
 
 PIECE = 1 << 21  # elements that are copied at a time, where the kernels can't read a tensor itself
+DENSE = 3  # keys for each match, up to which the backward pass is a matrix product
 MOST_KEYS = 1 << 32  # in a batch; the kernels hold an index in 32 bits
 
 
@@ -35,11 +44,14 @@ def _pieces(tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
 def _describe(x: Search, rows: tuple[int, Tensor], keys: tuple[int, Tensor]) -> dict[str, Any]:
     """The kernels' description of a search of one piece of the keys by one piece of the rows."""
     (_, queries, n, _), (_, supports, m, _) = x.query.shape, x.key.shape
+    half = keys[1].dtype != torch.float32
     return {
         "first_row": rows[0],
         "query": rows[1],
         "first_key": keys[0],
-        "key": keys[1],
+        "key": None if half else keys[1],
+        "half_key": keys[1].view(torch.int16) if half else None,
+        "bfloat16": keys[1].dtype == torch.bfloat16,
         "offsets": x.offsets,
         "key_mask": None if x.key_mask is None else x.key_mask.contiguous(),
         "batch_rows": queries * n,
@@ -59,9 +71,9 @@ def nearest_forward(x: Search) -> tuple[Tensor, Tensor]:
     # Until `nearest_results`, an index is held with its score: see csrc/cpu/nearest/best.h.
     values, indices = empty(*shape), zeros(*shape, dtype=torch.int64)
     if x.query.numel() and x.key.numel():
-        for keys in _pieces(x.key):
-            for rows in _pieces(x.query):
-                run("nearest_search", _describe(x, rows, keys), indices)
+        keys = 0, x.key.flatten(0, -2)  # the search converts and pads them as it goes
+        for rows in _pieces(x.query):
+            run("nearest_search", _describe(x, rows, keys), indices)
     run("nearest_results", indices.view(-1, x.k), values)
     return values, indices
 
@@ -71,6 +83,8 @@ def nearest_backward(x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, 
     if not (x.query.numel() and x.key.numel()):
         return x.query.new_zeros(x.query.shape), x.key.new_zeros(x.key.shape)
     matches = indices.contiguous(), grad.float().contiguous()
+    if x.key.shape[1:3].numel() <= DENSE * x.ways * x.k and _are_small(x.query, x.key, grad):
+        return _dense_backward(x, *matches)
 
     def query_gradient(rows: tuple[int, Tensor]) -> Tensor:
         sums = zeros(*rows[1].shape)
@@ -86,6 +100,34 @@ def nearest_backward(x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, 
 
     dquery = _joined(x.query, map(query_gradient, _pieces(x.query)))
     return dquery, _joined(x.key, map(key_gradient, _pieces(x.key)))
+
+
+def _are_small(*tensors: Tensor) -> bool:
+    """Whether all differences and weights are finite, so that a term of 0 adds exactly 0."""
+    return all(abs(end.item()) < 1e38 for tensor in tensors for end in tensor.aminmax())
+
+
+def _dense_backward(x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """From the gradient of every score, which is 0 for a key that hasn't won."""
+    (batch, queries, n, _), (_, supports, m, _) = x.query.shape, x.key.shape
+    count = supports * m
+    if x.shots * m * x.k == 1 and x.key_mask is None:  # a class's only key always wins
+        weights = grad[..., 0].transpose(2, 3)
+    else:
+        assert x.offsets is not None
+        places = (indices + x.offsets[:-1, None, None].long() * m).masked_fill_(indices < 0, count)
+        weights = zeros(batch, queries, n, count + 1)  # the last takes the absent matches
+        weights.scatter_(3, places.transpose(2, 3).flatten(3), grad.transpose(2, 3).flatten(3))
+        weights = weights[..., :count]
+    rows, keys = padded(x.query.flatten(1, 2)), padded(x.key.flatten(1, 2))
+
+    def gradient(tensor: Tensor, weights: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        weights, sums = weights.contiguous(), zeros(*own.shape)
+        run("nearest_dense_gradient", weights, own, other, x.euclidean, sums)
+        return gradient_of(tensor, sums).view(tensor.shape)
+
+    dquery = gradient(x.query, weights, rows, keys)
+    return dquery, gradient(x.key, weights.permute(0, 3, 1, 2), keys, rows)
 
 
 def _joined(tensor: Tensor, pieces: Iterator[Tensor]) -> Tensor:
