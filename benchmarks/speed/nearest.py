@@ -60,10 +60,16 @@ def search_stages(setup: Setup, rows: int, ways: int, class_size: int, k: int) -
             rows=max(side for side in row_sides if side <= 512),
             keys=max(side for side in key_sides if side <= 2304),
         )
+    selections, products = choices("select", "blocks", "topk"), product_forms(setup)
+    if setup.cuda:
+        selections.append(dict(select="rounds", product="aligned"))
+        products += choices("product", "aligned")
+        if setup.dtype != torch.float32:
+            products += choices("product", best_nearest.WIDE)
     return [
         [tile],
-        choices("select", "blocks", "topk"),
-        product_forms(setup),
+        selections,
+        products,
         Ladder("rows", row_sides),
         Ladder("keys", key_sides),
     ]

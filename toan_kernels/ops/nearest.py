@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import toan_kernels.backends.torch as torch_backend
@@ -79,12 +80,19 @@ class _SearchCall(Episode):
             raise ValueError(f"metric must be 'dot' or 'euclidean', got {metric!r}")
         self.k, self.euclidean = checks.positive_size("k", k), metric == "euclidean"
         super().__init__(query, key, None, key_mask, labels, layout, ways)
+        if labels is not None and _is_for_onnx():
+            raise ValueError("ONNX can't sort the keys by `labels`: pad the shots, with `key_mask`")
+        if self.euclidean:  # autocast lowers the precision of a product, but not that of `cdist`
+            self.dtype = torch.promote_types(query.dtype, key.dtype)
 
 
 class _SearchOp(CustomOp[Search]):
     """The torch back end runs inside this op too, so that a compiler doesn't unroll its loops."""
 
     def __call__(self, x: Search, backend: str) -> tuple[Tensor, Tensor]:
+        if _is_for_onnx():
+            indices = _indices_by_topk(x)
+            return _scores_at(x, indices), indices
         if not transformed() or backend == "reference" or x.query.numel() == 0:
             return super().__call__(x, backend)
         # The search has no derivative, so only the winners' scores are plain ops.
@@ -96,6 +104,30 @@ class _SearchOp(CustomOp[Search]):
         if torch.is_grad_enabled():  # create_graph=True. The reference would write all the scores
             return torch_backend.nearest_backward(x, kept[0], grad)
         return super().gradients(x, kept, grad, backend)
+
+
+def _is_for_onnx() -> bool:
+    """ONNX knows no custom op, and no stable sort. `torch.onnx` is slow to import, so ask last."""
+    exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return exporting and torch.onnx.is_in_onnx_export()
+
+
+def _indices_by_topk(x: Search) -> Tensor:
+    """From all the scores at once. In ONNX, unlike in PyTorch, a tie goes to the lowest index."""
+    (batch, queries, n, _), length = x.query.shape, x.shots * x.key.shape[2]
+    rows, keys = (at_least_float32(tensor.detach()).flatten(1, 2) for tensor in (x.query, x.key))
+    if x.euclidean:  # −|q − k|² = 2 (q·k − |k|² / 2) − |q|², whose terms cancel in float32
+        rows, keys = rows.double(), keys.double()
+        scores = rows @ keys.mT - keys.square().sum(-1)[:, None] / 2
+    else:
+        scores = rows @ keys.mT
+    if x.key_mask is not None:
+        scores = scores.where(x.key_mask.flatten(1)[:, None], -torch.inf)
+    scores = scores.view(batch, queries, n, x.ways, length)
+    if length < x.k:
+        scores = F.pad(scores, (0, x.k - length), value=-torch.inf)
+    best, indices = scores.topk(x.k)
+    return indices.where(best != -torch.inf, -1).transpose(2, 3)
 
 
 def _scores_at(x: Search, indices: Tensor) -> Tensor:

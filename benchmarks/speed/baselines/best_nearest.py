@@ -20,6 +20,10 @@ from benchmarks.speed.baselines.variant import Variant, maybe_compiled
 # places in the run, both [G, k, rows].
 Select = Callable[[Tensor, int], tuple[Tensor, Tensor]]
 
+# Products for a GPU, where cuBLAS's fast kernels want rows in eights. One gives float32 for halves.
+WIDE = "aligned-float32"
+ALIGNED = "aligned", WIDE
+
 
 def divisors(count: int) -> list[int]:
     return [size for size in range(1, count + 1) if count % size == 0]
@@ -27,6 +31,15 @@ def divisors(count: int) -> list[int]:
 
 def _topk(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return scores.max(1, keepdim=True) if k == 1 else scores.topk(k, 1)
+
+
+def _rounds(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The maximum k times, which on a GPU is many times as fast as `topk`."""
+    rounds = [scores.max(1, keepdim=True)]
+    while len(rounds) < k:
+        scores.scatter_(1, rounds[-1].indices, -torch.inf)
+        rounds.append(scores.max(1, keepdim=True))
+    return torch.cat([r.values for r in rounds], 1), torch.cat([r.indices for r in rounds], 1)
 
 
 def _blocks(scores: Tensor, k: int, size: int) -> tuple[Tensor, Tensor]:
@@ -87,13 +100,17 @@ def _selection(variant: Variant, run: int, k: int) -> Select:
         # The two calls of topk see run / size and k * size scores.
         sizes = [size for size in divisors(run) if run // size >= k]
         return partial(_blocks, size=min(sizes, key=lambda size: run // size + k * size))
-    return _topk
+    return _rounds if variant.select == "rounds" else _topk
 
 
 def _scores(variant: Variant, keys: Tensor, rows: Tensor) -> Tensor:
     """[G, g, d], [rows, d] -> [G, g, rows], laid out as the way to select reads it fastest."""
     flat = keys.flatten(0, 1)
-    if variant.select == "topk":
+    if variant.product in ALIGNED:  # the rows that are added get scores too
+        padded = F.pad(rows, (0, 0, 0, -len(rows) % 8))
+        wide: dict[str, Any] = {"out_dtype": torch.float32} if variant.product == WIDE else {}
+        scores = torch.mm(flat, padded.T, **wide)
+    elif variant.select == "topk":
         scores = product(variant, rows, flat).T
     else:
         scores = product(variant, flat, rows)
@@ -128,7 +145,10 @@ def searcher(
         for tile in runs.split(variant.keys // run if variant.keys else len(runs)):
             half_norms = tile.norm(dim=-1, keepdim=True).square() / 2 if euclidean else None
             parts = rows.split(variant.rows or len(rows))
-            found = [select_(_scores(variant, tile, part), half_norms) for part in parts]
+            found = [
+                [x[..., : len(part)] for x in select_(_scores(variant, tile, part), half_norms)]
+                for part in parts
+            ]
             columns.append([torch.cat(each, 2) for each in zip(*found, strict=True)])
         values, *places = (torch.cat(each) for each in zip(*columns, strict=True))
         if run < class_size:

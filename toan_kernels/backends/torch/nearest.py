@@ -1,7 +1,7 @@
 """`nearest` in PyTorch: a search by tiles without a graph, and a sparse backward pass.
 
-Unlike the other ops of this back end, it has the kernels' two functions, and is not differentiated
-by autograd. Nothing here reads a tensor on the host, so a CUDA graph can capture it.
+Unlike the other ops of this back end, it is not differentiated by autograd. A CUDA graph can
+capture it.
 """
 
 from collections.abc import Iterator
@@ -11,17 +11,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from toan_kernels.backends.plan import Gradients, Plan, Saved
+from toan_kernels.backends.torch import nearest_scores
 from toan_kernels.backends.torch.classes import classes_of, first_supports
+from toan_kernels.backends.torch.nearest_scores import Scores
 from toan_kernels.inputs import Search, at_least_float32, full_precision
 
 # The most elements of any temporary tensor. Several exist at once, of up to 8 bytes an element.
 CPU_ELEMENTS = 2**20
-GPU_ELEMENTS = 2**21
+GPU_ELEMENTS = 2**24
+STREAMED = 4  # times as many where a GPU only passes over float32 scores, and so holds no others
+ALIGNED = 8  # elements, in multiples of which cuBLAS's fast kernels take a row of their result
 TILE_ROWS = 256  # a product with fewer rows than this mostly waits for its keys to be read
 # A group is neighbouring keys, whose highest score stands for them all in a first selection.
 SMALLEST_GROUP, LARGEST_GROUP = 8, 32
 FEW = 8  # up to this k, taking the maximum k times is faster than sorting
-NOISE = 2**-48  # a squared distance below this share of |q|² is lost in the rounding of float64
 SORT_COST = 8  # temporary elements for each candidate that is sorted
 
 
@@ -37,15 +40,17 @@ class NearestPlan(Plan[Search]):
 
 
 def nearest_forward(x: Search) -> tuple[Tensor, Tensor]:
-    (batch, queries, n, _), like = x.query.shape, x.query
-    shape = batch, queries, x.ways, n, x.k
-    with torch.no_grad(), full_precision(like):
-        indices = like.new_empty(shape, dtype=torch.int64)
-        values = like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
-        _search(x, values, indices)
-        if x.euclidean:
-            _measure_again(x, values, indices)
-    return values, indices
+    with torch.no_grad(), full_precision(x.query):
+        if not x.euclidean:
+            return _search(x, nearest_scores.dot_products(x.query))
+        if x.query.is_mps:  # it has no float64
+            return _search_by_distance(x, nearest_scores.distances_by_differences)
+        # One key more shows whether the product can have confused the last with another.
+        found = _search_by_distance(x._replace(k=x.k + 1), nearest_scores.distances_by_product)
+        values, indices = (each[..., :-1].contiguous() for each in found)
+        if not (x.query.is_cuda and torch.cuda.is_current_stream_capturing()):
+            _search_again(x, _doubtful_rows(x, found[0]), values, indices)
+        return values, indices
 
 
 def nearest_backward(x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +60,10 @@ def nearest_backward(x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, 
     for part, row, key, found in _matches(x, indices):
         query_terms, key_terms = at_least_float32(rows[row]), at_least_float32(keys[key])
         if x.euclidean:
-            to_query = 2 * (key_terms - query_terms) * grad[part, None]
+            # At a distance of 0, its square root sends back inf or NaN. As in cdist, that gives 0.
+            differences = key_terms - query_terms
+            apart = differences.square().sum(-1) != 0
+            to_query = 2 * differences * grad[part].where(apart | grad[part].isfinite(), 0)[:, None]
             to_key = -to_query
         else:
             to_query, to_key = key_terms * grad[part, None], query_terms * grad[part, None]
@@ -64,47 +72,46 @@ def nearest_backward(x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, 
     return drows.view(x.query.shape).to(x.query.dtype), dkeys.view(x.key.shape).to(x.key.dtype)
 
 
-def _search(x: Search, values: Tensor, indices: Tensor) -> None:
-    """Fills in the results, for a few episodes and rows at a time.
+def _search(x: Search, score: Scores) -> tuple[Tensor, Tensor]:
+    """For a few episodes and rows at a time.
 
     A *set* is the keys that are searched together: a class's, or with uneven shots a support's.
     """
-    (batch, _, n, d), supports = x.query.shape, x.key.shape[1]
+    (batch, queries, n, d), supports = x.query.shape, x.key.shape[1]
     even = x.shots > 0 or x.ways in (1, supports)
     sets = x.ways if even else supports
     rows, keys = x.query.flatten(1, 2), x.key.reshape(batch, sets, -1, d)
     mask = None if x.key_mask is None else x.key_mask.reshape(keys.shape[:-1])
 
-    room = _room(rows)
+    room = _room(rows) * (STREAMED if _rows_innermost(x) and not x.euclidean else 1)
     tile_keys = max(1, room // max(min(rows.shape[1], TILE_ROWS), d))
     row_cost = max(min(tile_keys, keys.shape[1] * keys.shape[2]), d, SORT_COST * sets * x.k)
-    tile_rows = max(1, room // row_cost)
+    tile_rows = room // row_cost // ALIGNED * ALIGNED or max(1, room // row_cost)
     episodes = max(1, room // max(rows.shape[1] * row_cost, keys[0].numel()))
+
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    values = rows.new_empty((batch, queries * n, x.ways, x.k), dtype=dtype)
+    indices = torch.empty_like(values, dtype=torch.int64)
     for b in _slices(batch, episodes):
         for r in _slices(rows.shape[1], tile_rows):
             part_mask = None if mask is None else mask[b]
-            scores, places = _best_of_sets(x, rows[b, r], keys[b], part_mask, tile_keys)
-            if not even:
-                scores, places = _best_of_classes(x, scores, places)
-            places = places.masked_fill(scores == -torch.inf, -1)
-            row = torch.arange(r.start, r.stop, device=rows.device)
-            # Two index tensors with a slice between them put their axis first: [rows, B, C, k].
-            values[b, row // n, :, row % n] = scores.transpose(0, 1).to(values.dtype)
-            indices[b, row // n, :, row % n] = places.transpose(0, 1)
+            found = _best_of_sets(x, score, rows[b, r], keys[b], part_mask, tile_keys)
+            values[b, r], indices[b, r] = found if even else _best_of_classes(x, *found)
+    indices.masked_fill_(values == -torch.inf, -1)
+    values, indices = (t.unflatten(1, (queries, n)).transpose(2, 3) for t in (values, indices))
+    return values.contiguous(), indices.contiguous()
 
 
 def _best_of_sets(
-    x: Search, rows: Tensor, keys: Tensor, mask: Tensor | None, tile_keys: int
+    x: Search, score: Scores, rows: Tensor, keys: Tensor, mask: Tensor | None, tile_keys: int
 ) -> tuple[Tensor, Tensor]:
     """Rows [B, R, d] and keys [B, sets, L, d] → the k best scores and places, [B, R, sets, k]."""
     _, sets, length, _ = keys.shape
     all_scores, all_places = [], []
     for s in _slices(sets, max(1, tile_keys // length)):
         for part in _slices(length, tile_keys):
-            tile = _scores(rows, keys[:, s, part], x.euclidean)
-            if mask is not None:
-                tile.masked_fill_(~mask[:, None, s, part], -torch.inf)
-            new_scores, new_places = _top_of_many(tile, x.k)
+            part_mask = None if mask is None else mask[:, s, part]
+            new_scores, new_places = _best_of_tile(x, score, rows, keys[:, s, part], part_mask)
             if part.start == 0:
                 scores, places = new_scores, new_places
             else:  # the earlier keys come first, so they win a tie
@@ -112,31 +119,33 @@ def _best_of_sets(
                 places = torch.cat([places, new_places + part.start], -1).gather(-1, order)
         all_scores.append(scores)
         all_places.append(places)
+    if len(all_scores) == 1:
+        return scores, places
     return torch.cat(all_scores, 2), torch.cat(all_places, 2)
 
 
-def _scores(rows: Tensor, keys: Tensor, euclidean: bool) -> Tensor:
-    """[B, R, d] and [B, sets, L, d] → [B, R, sets, L]."""
-    rows, flat = at_least_float32(rows), at_least_float32(keys.flatten(1, 2))
-    if not euclidean:
-        scores = rows @ flat.mT
-    elif rows.is_mps:  # it has no float64
-        scores = -torch.cdist(rows, flat, compute_mode="donot_use_mm_for_euclid_dist").square()
-    else:
-        scores = _negative_distances(rows.double(), flat.double()).to(rows.dtype)
-    return scores.unflatten(2, keys.shape[1:3])
+def _rows_innermost(x: Search) -> bool:
+    """A GPU takes maxima fastest where neighbouring threads read neighbouring rows."""
+    return not x.query.is_cpu and x.k <= FEW
 
 
-def _negative_distances(rows: Tensor, keys: Tensor) -> Tensor:
-    """2 q·k − |q|² − |k|², in float64.
-
-    In float32 the terms would cancel, and of several keys close to a query any might win. Copies
-    of a key can differ in their last bits here, and tie again once the caller has rounded them.
-    """
-    row_norms = torch.linalg.vecdot(rows, rows)[:, :, None]
-    key_norms = torch.linalg.vecdot(keys, keys)[:, None]
-    scores = torch.baddbmm(key_norms, rows, keys.mT, beta=-1, alpha=2).sub_(row_norms)
-    return scores.clamp_max_(-NOISE * row_norms)  # so that copies of the query itself tie
+def _best_of_tile(
+    x: Search, score: Scores, rows: Tensor, keys: Tensor, mask: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """As `_best_of_sets`, with all the scores at once."""
+    if not _rows_innermost(x):
+        scores = score(rows, keys.flatten(1, 2)).unflatten(2, keys.shape[1:3])
+        if mask is not None:
+            scores.masked_fill_(~mask[:, None], -torch.inf)
+        return _top_of_many(scores, x.k)
+    count = rows.shape[1]
+    if count % ALIGNED:
+        rows = F.pad(rows, (0, 0, 0, -count % ALIGNED))
+    scores = score(keys.flatten(1, 2), rows).unflatten(1, keys.shape[1:3])
+    if mask is not None:
+        scores.masked_fill_(~mask[..., None], -torch.inf)
+    best, places = _maxima(scores, x.k, axis=2)
+    return best.movedim(3, 1)[:, :count], places.movedim(3, 1)[:, :count]
 
 
 def _top_of_many(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -167,11 +176,16 @@ def _top(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
         best, places = scores.sort(dim=-1, descending=True, stable=True)
         missing = (0, max(0, k - scores.shape[-1]))
         return F.pad(best[..., :k], missing, value=-torch.inf), F.pad(places[..., :k], missing)
-    rounds = [scores.max(-1, keepdim=True)]
+    return _maxima(scores, k, axis=-1)
+
+
+def _maxima(scores: Tensor, k: int, axis: int) -> tuple[Tensor, Tensor]:
+    """As `_top`, for a small k."""
+    rounds = [scores.max(axis, keepdim=True)]
     while len(rounds) < k:
-        scores.scatter_(-1, rounds[-1].indices, -torch.inf)
-        rounds.append(scores.max(-1, keepdim=True))
-    return torch.cat([r.values for r in rounds], -1), torch.cat([r.indices for r in rounds], -1)
+        scores.scatter_(axis, rounds[-1].indices, -torch.inf)
+        rounds.append(scores.max(axis, keepdim=True))
+    return torch.cat([r.values for r in rounds], axis), torch.cat([r.indices for r in rounds], axis)
 
 
 def _best_of_classes(x: Search, scores: Tensor, places: Tensor) -> tuple[Tensor, Tensor]:
@@ -189,21 +203,47 @@ def _best_of_classes(x: Search, scores: Tensor, places: Tensor) -> tuple[Tensor,
     return scores.unflatten(2, (x.ways, x.k)), places.unflatten(2, (x.ways, x.k))
 
 
-def _measure_again(x: Search, values: Tensor, indices: Tensor) -> None:
-    """Takes the winners' distances from their differences, which don't cancel near zero."""
+def _search_by_distance(x: Search, score: Scores) -> tuple[Tensor, Tensor]:
+    """The winners' distances are taken again from differences, which don't cancel near zero."""
+    values, indices = _search(x, score)
     rows, keys = x.query.flatten(0, 2), x.key.flatten(0, 2)
     for part, row, key, found in _matches(x, indices):
         differences = at_least_float32(rows[row]) - at_least_float32(keys[key])
         values.view(-1)[part] = (-differences.square_().sum(-1)).where(found, -torch.inf)
-    if x.k == 1:
-        return
-    # Rounding can swap two distances that are all but equal.
-    values, indices = values.view(-1, x.k), indices.view(-1, x.k)
-    for part in _slices(len(values), max(1, _room(values) // (SORT_COST * x.k))):
-        ascending, order = indices[part].sort(-1)
-        scores = values[part].gather(-1, order)
-        values[part], order = scores.sort(dim=-1, descending=True, stable=True)
-        indices[part] = ascending.gather(-1, order)
+    # Rounding can have swapped two distances that are all but equal.
+    lists, places = values.view(-1, x.k), indices.view(-1, x.k)
+    for part in _slices(len(lists), max(1, _room(lists) // (SORT_COST * x.k))):
+        by_place = (places[part] % 2**62).argsort(-1)  # −1 comes last
+        lists[part], order = lists[part].gather(-1, by_place).sort(descending=True, stable=True)
+        places[part] = places[part].gather(-1, by_place.gather(-1, order))
+    return values, indices
+
+
+def _doubtful_rows(x: Search, values: Tensor) -> Tensor:
+    """From the k + 1 best by a product: bool [B, P, n], where its noise may have lost a key.
+
+    That takes a k-th and a next key that it can't tell apart, though the result's type could.
+    """
+    squares = torch.linalg.vector_norm(x.query, dim=-1, dtype=torch.float64).square()[:, :, None]
+    last, following = values[..., -2], values[..., -1]
+    noise = nearest_scores.noise(squares, last.double(), x.query.shape[-1])
+    close = (last - following <= 4 * noise) & (noise > torch.finfo(values.dtype).eps * -last)
+    return (close | (3 * squares).isinf()).any(2)
+
+
+def _search_again(x: Search, doubtful: Tensor, values: Tensor, indices: Tensor) -> None:
+    """Replaces those rows' results with exact ones. This waits for a GPU."""
+    for b in doubtful.flatten(1).any(1).nonzero().flatten().tolist():
+        query, position = doubtful[b].nonzero(as_tuple=True)
+        few = x._replace(
+            query=x.query[b, query, position][None, :, None],
+            key=x.key[b, None],
+            key_mask=None if x.key_mask is None else x.key_mask[b, None],
+        )
+        exact = _search_by_distance(few, nearest_scores.distances_by_differences)
+        values[b, query, :, position], indices[b, query, :, position] = (
+            t[0, :, :, 0] for t in exact
+        )
 
 
 def _matches(x: Search, indices: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
