@@ -8,11 +8,22 @@ import pytest
 import torch
 
 import toan_kernels as tk
+from toan_kernels.backends import reference
+from toan_kernels.backends.torch import nearest as torch_nearest
 from toan_kernels.backends.torch import nearest_backward, nearest_forward
 from toan_kernels.inputs import Search
 
-from .accuracy import assert_same_bits, assert_within_bounds, check, differentiate, relative_error
+from .accuracy import (
+    Target,
+    assert_same_bits,
+    assert_within_bounds,
+    check,
+    differentiate,
+    relative_error,
+)
 from .cases import Case
+from .conftest import DEVICE
+from .tf32 import ProductsInTf32
 
 metrics = pytest.mark.parametrize("metric", ["dot", "euclidean"])
 UNEVEN = dict(labels=(2, 0, 2, 1, 2, 0), ways=3)
@@ -20,7 +31,9 @@ ONE_PAIR = dict(queries=1, ways=1, shots=1)
 SHAPES = {
     "k=1": dict(k=1),
     "k=3": dict(shots=3, queries=3),
-    "k=20": dict(k=20, queries=1),
+    "k=8": dict(k=8, key_size=(9, 9), **ONE_PAIR),
+    "k=40": dict(k=40, size=(2, 3), key_size=(7, 7), **ONE_PAIR),
+    "one-key-a-class": dict(k=1, key_size=(1, 1), shots=1, ways=7),
     "labels": UNEVEN,
     "labels-of-one-shot": dict(labels=(1, 2, 0), ways=3),
     "leading-axes-labels-mask": dict(lead=(2, 2), queries=1, mask=True, **UNEVEN),
@@ -31,7 +44,9 @@ SHAPES = {
     "7x9-on-21x21": dict(size=(7, 9), key_size=(21, 21), **ONE_PAIR),
     "21x21-on-3x3": dict(size=(21, 21), key_size=(3, 3), **ONE_PAIR),
     "many-keys": dict(size=(1, 3), key_size=(54, 54), mask=True, queries=1, ways=1),
-    **{f"{d}-channels": dict(key_channels=d, size=(2, 3), **ONE_PAIR) for d in (1, 3, 48, 640)},
+    **{
+        f"{d}-channels": dict(key_channels=d, size=(2, 3), **ONE_PAIR) for d in (1, 3, 48, 150, 640)
+    },
 }
 
 
@@ -76,7 +91,8 @@ def test_values_indices_and_gradients(target, metric, shape):
 
 def check_indices_too(target, case):
     """The inputs lie on a grid, so every score is exact in every type, and ties are common."""
-    check(target, case)
+    many_keys = np.prod(case.key_size or case.size) > 1000  # the backward pass has a program each
+    check(target, case, wanted=() if target.interpreted and many_keys else None)
     tensors = target.place(case.tensors())
     got, truth = (
         tk.nearest(**tensors, **case.options(target.device), backend=backend)
@@ -125,6 +141,165 @@ def test_a_distance_near_zero_keeps_its_relative_accuracy(each, gap):
     truth = tk.nearest(query.double(), key.double(), **options)
     torch.testing.assert_close(got.values.double(), truth.values, rtol=1e-5, atol=0)
     assert got.values[0, 0, 0, 0] == 0 and got.indices[0, 0, 0, 0] == 107
+
+
+def assert_as_in_float64(target, query, key, **options):
+    got = nearest(target, query, key, **options)
+    inputs = (x.to(target.dtype).double() for x in (query, key))
+    truth = tk.nearest(*inputs, layout="tokens", backend="reference", **options)
+    assert torch.equal(got.indices, truth.indices)
+    torch.testing.assert_close(got.values.double(), truth.values, rtol=1e-5, atol=0, equal_nan=True)
+
+
+def _lengths_vary(query, key):
+    return [x.abs() * (8 * torch.randn_like(x[..., :1])).exp() for x in (query, key)]
+
+
+def _one_huge_key(query, key):
+    key[:, :, 70] *= 1e12
+    return query.abs(), key.abs()
+
+
+SCORES = {
+    "negative": lambda query, key: (query.abs(), -key.abs()),
+    "zero": lambda query, key: (0 * query, key.round()),
+    "lengths-vary": _lengths_vary,
+    "one-huge-key": _one_huge_key,
+    "tiny-keys": lambda query, key: (query.abs() * 1e10, key.abs() * 1e-30),
+}
+
+
+@pytest.mark.parametrize("k", [3, 9])
+@pytest.mark.parametrize("change", SCORES.values(), ids=SCORES)
+def test_dot_products_of_any_sign_and_size(each, change, k):
+    query, key = change(torch.randn(1, 9, 32), torch.randn(2, 1, 150, 32))
+    assert_as_in_float64(each, query, key, k=k)
+
+
+@metrics
+@pytest.mark.parametrize("k", [1, 3, 9])
+@pytest.mark.parametrize("keys", [20, 150])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter
+def test_keys_and_queries_that_are_not_finite(each, metric, k, keys):
+    """A NaN ranks first, an infinity where its score puts it, and a masked key nowhere."""
+    query, key = torch.rand(1, 5, 16) + 1, torch.rand(3, 1, keys, 16)
+    key[0, 0, :11, 3], key[1, 0, 12, 5], key[1, 0, 14, 0] = -torch.inf, torch.inf, torch.nan
+    key[2, 0, 7, 1], query[0, 2, 9] = torch.nan, torch.nan
+    mask = torch.ones(3, 1, keys, dtype=torch.bool)
+    mask[2, 0, 7] = False
+    assert_as_in_float64(each, query, key, k=k, metric=metric, key_mask=mask)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_key_infinitely_far_away_is_still_a_key(each):
+    key = torch.tensor([[[[1, 2], [torch.inf, 0], [5, 5]]]])
+    found = nearest(each, torch.ones(1, 1, 2), key, k=4, metric="euclidean")
+    assert found.indices.flatten().tolist() == [0, 2, 1, -1]
+    assert found.values.flatten().tolist() == [-1, -32, -torch.inf, -torch.inf]
+
+
+@pytest.mark.parametrize("distance", [1e6, 1e12, 1e25])
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_clusters_far_from_the_origin_and_from_each_other(each, distance, k):
+    query, key = torch.rand(2, 2, 3, 2), torch.rand(2, 2, 2, 12, 2)
+    query[1, :, 1:, 0], key[..., ::2, 0] = distance, distance
+    options = dict(k=k, metric="euclidean", key_mask=torch.rand(2, 2, 2, 12) < 0.8)
+    assert_as_in_float64(each, query, key, **options)
+    assert_as_in_float64(Target("auto", dtype=torch.float64), query, key, **options)
+
+
+@pytest.mark.parametrize("activations", ["half", "float32"])
+def test_autocast_leaves_a_distance_in_float32_as_it_leaves_cdist(each, activations):
+    dtype = torch.float16 if each.interpreted else torch.bfloat16
+    query, key = (10 + 0.3 * torch.randn(s).to(each.device) for s in [(1, 9, 16), (1, 1, 99, 16)])
+    query = query.to(dtype) if activations == "half" else query
+    options = dict(k=2, metric="euclidean", layout="tokens", backend=each.backend)
+    with torch.autocast(each.device, dtype):
+        got = tk.nearest(query, key, **options)
+    assert_same_bits(got._asdict(), tk.nearest(query.float(), key, **options)._asdict())
+
+
+@pytest.mark.parametrize("keys", [2, 30])
+@pytest.mark.parametrize("reduce", [torch.sum, torch.amax])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_root_of_a_zero_distance_has_the_gradient_of_cdist(each, keys, reduce):
+    patches, bank = torch.randn(1, 5, 16), torch.randn(keys, 16)
+    patches[0, 3] = bank[1]
+
+    def distances(backend, patches, bank):
+        if backend == "cdist":
+            return torch.cdist(patches, bank).amin(-1)
+        options = dict(metric="euclidean", layout="tokens", backend=backend)
+        return (-tk.nearest(patches, bank[None, None], **options).values).sqrt().view(1, 5)
+
+    tensors = each.place({"patches": patches, "bank": bank})
+    got = differentiate(distances, each.backend, tensors, loss=reduce)
+    wide = {name: tensor.double() for name, tensor in tensors.items()}
+    assert_within_bounds(got, differentiate(distances, "cdist", wide, loss=reduce))
+
+
+def test_the_torch_back_end_never_takes_tf32_and_leaves_the_switch_alone():
+    query, key = (torch.randn(s, device=DEVICE) + 3 for s in [(1, 2, 9, 32), (1, 2, 99, 32)])
+    x = Search(query, key, None, None, 1, 3, euclidean=False)
+    switch = torch.backends.cuda.matmul if query.is_cuda else torch.backends.mkldnn.matmul
+    before, switch.fp32_precision = switch.fp32_precision, "tf32"
+
+    class Watched(ProductsInTf32):
+        def __torch_dispatch__(self, *args, **kwargs):
+            assert switch.fp32_precision == "tf32"
+            return super().__torch_dispatch__(*args, **kwargs)
+
+    try:
+        with Watched():  # a mode sees nothing inside the custom op, so this calls its body
+            values, indices = nearest_forward(x)
+    finally:
+        switch.fp32_precision = before
+    truth = reference.nearest(x._replace(query=query.double(), key=key.double()))
+    assert torch.equal(indices, truth[1]) and relative_error(values, truth[0]) < 1e-6
+
+
+@metrics
+@pytest.mark.parametrize("elements", [2**9, 2**20])
+@pytest.mark.parametrize("shape", ["k=3", "leading-axes-labels-mask", "more-than-the-keys"])
+def test_the_torch_back_ends_form_for_a_gpu(monkeypatch, metric, elements, shape):
+    monkeypatch.setattr(torch_nearest, "_rows_innermost", lambda x: True)
+    monkeypatch.setattr(torch_nearest, "CPU_ELEMENTS", elements)
+    check_indices_too(Target("torch"), Case("nearest", metric=metric, **SHAPES[shape]))
+
+
+class Searches(torch.nn.Module):
+    def __init__(self, backend="auto", **options):
+        super().__init__()
+        self.options = dict(layout="tokens", backend=backend, **options)
+        self.register_buffer("bank", torch.randint(-2, 3, (2, 2, 50, 24)) + 100.0)
+        self.register_buffer("mask", torch.rand(2, 2, 50) < 0.5)
+        self.mask[1, :, 1:] = False
+
+    def forward(self, patches):
+        options = dict(self.options, k=3, key_mask=self.mask)
+        by_distance = tk.nearest(patches, self.bank, metric="euclidean", **options)
+        return *by_distance, *tk.nearest(patches, self.bank, **options)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_onnx_export_takes_any_number_of_queries(backend):
+    onnx = pytest.importorskip("onnx", reason="needs the extra 'onnx'")
+    module, patches = Searches(backend).eval(), torch.randint(-2, 3, (3, 7, 24)) + 100.0
+    shapes = [{0: "queries"}]
+    program = torch.onnx.export(module, (patches[:2],), dynamic_shapes=shapes, verbose=False)
+    assert all(map(torch.equal, program(patches), module(patches)))
+    for value in onnx.shape_inference.infer_shapes(program.model_proto).graph.value_info:
+        sizes = [max(1, axis.dim_value) for axis in value.type.tensor_type.shape.dim]
+        assert np.prod(sizes) < 7 * 100 * 24, "it has every difference"
+
+
+def test_onnx_export_names_labels_as_what_it_lacks(monkeypatch):
+    monkeypatch.setattr(torch.onnx, "is_in_onnx_export", lambda: True)
+    module = Searches(labels=torch.tensor([1, 0]), ways=2)
+    module.bank, module.mask = module.bank[:, 0], module.mask[:, 0]
+    with pytest.raises(ValueError, match="ONNX can't sort the keys by `labels`"):
+        torch.export.export(module, (torch.randn(2, 7, 24),))
 
 
 @metrics

@@ -19,6 +19,7 @@ QUICK = {
     "fused": Case("tomm_gpbp", **SMALL, conv=16),
     "standard": replace(STANDARD, size=(3, 5)),
     "nearest": Case("nearest", **SMALL, k=3, metric="euclidean", mask=True),
+    "dot": Case("nearest", **SMALL | dict(key_size=(6, 6)), key_channels=48, k=2),
     **blocks.QUICK,
 }
 
@@ -34,7 +35,9 @@ SLOW = {
     "windows": Case("tomm_distance", **PAPER | dict(ways=4, key_size=(3, 3))),
     "wide-keys": Case("tomm", **SMALL, key_channels=264, scale=-0.1),
     "labels": Case("tomm", lead=(2,), labels=(1, 0, 1), key_size=(3, 4), value=False),
-    "dot": Case("nearest", **SMALL | dict(key_size=(9, 9)), key_channels=80, k=2),
+    "wide-dot": Case("nearest", **SMALL, key_channels=150, k=5, mask=True),
+    "labelled-dot": Case("nearest", lead=(2,), labels=(1, 0, 1), key_size=(1, 2), k=3),
+    "bank": Case("nearest", queries=1, ways=1, shots=1, size=(1, 3), key_size=(65, 65), k=2),
     "standard-lines": STANDARD,
     "no-conv": Case("tomm_gpbp"),
     "odd": Case(

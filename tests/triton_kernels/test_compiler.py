@@ -39,6 +39,8 @@ def assert_no_faults(arch, precisions, sizes, kernels=KERNELS):
         if (arch, row["kernel"], row["sizes"]) == (90, "gpbp_fwd", "paper"):
             three_on_an_sm = figures.registers <= 168 and 3 * figures.shared < SHARED_MEMORY[90]
             assert three_on_an_sm or row["precision"] == "float32", row
+        if (arch, row["kernel"], row["sizes"]) == (90, "nearest_dot", "paper"):
+            assert figures.registers <= 168 or row["precision"] == "float32", "three fit an SM"
         found += [f"{fault}: {row}" for fault in broken]
     assert not found, "\n".join(found)
 

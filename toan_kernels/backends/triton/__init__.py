@@ -15,8 +15,7 @@ from .conv import ConvPlan
 from .fold import FoldPlan
 from .gpbp import GpbpPlan
 from .moments import MomentsGradientPlan, MomentsPlan
-from .nearest import NearestPlan
-from .nearest_fwd import MOST_K
+from .nearest import plan_nearest
 from .normalise import ActivatePlan, NormalisePlan
 from .stem import StemMomentsPlan, StemPlan
 from .tomm_gpbp_fwd import tomm_gpbp_plan
@@ -31,8 +30,8 @@ def plan(x: Any, differentiated: bool) -> Plan[Any] | None:
             return TommPlan(x, differentiated)
         case inputs.Distance():
             return DistancePlan(x, differentiated)
-        case inputs.Search() if x.k <= MOST_K:
-            return NearestPlan(x, differentiated)
+        case inputs.Search():
+            return plan_nearest(x, differentiated)
         case inputs.Relation():
             return GpbpPlan(x, differentiated)
         case inputs.AlignedRelation() if not differentiated:

@@ -6,6 +6,8 @@ sorted by key, so that each key sums its own in a fixed order, with no atomics.
 
 # mypy: allow-untyped-defs
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
@@ -13,11 +15,34 @@ from torch import Tensor
 
 from toan_kernels.inputs import Search
 
-from .launch import cdiv
-from .nearest_fwd import nearest_tiling
+from .launch import Launch, block, cdiv
 from .tiles import class_start, load, steps, store
 
 SORTED = 2**20  # matches that are sorted at a time, in about 32 MiB
+WIDTH = 64  # the most channels in a block
+
+
+@dataclass(frozen=True)
+class GradientSizes:
+    """What a kernel is compiled for; `N` in its code."""
+
+    d: int
+    k: int
+    euclidean: bool
+    block_rows: int
+    block_d: int
+
+
+@triton.jit
+def times(grad, slope, N: tl.constexpr):
+    """Matches' gradients [rows] times their scores' slopes [rows, channels].
+
+    At a distance of 0, its square root sends back inf or NaN. As in cdist, that gives 0.
+    """
+    terms = grad[:, None] * slope
+    if N.euclidean:
+        terms = tl.where((slope * slope != 0) | (tl.abs(terms) < float("inf")), terms, 0.0)
+    return terms
 
 
 @triton.jit(do_not_specialize=["rows", "P", "C", "S", "n", "m"])
@@ -44,7 +69,7 @@ def nearest_bwd_query_kernel(
         slope = load(key + winner * N.d, index >= 0, channel, N.d, N.block_d).to(tl.float32)
         if N.euclidean:
             slope = tl.where(index[:, None] >= 0, 2 * (slope - queries), 0.0)
-        acc += tl.load(grad + match, index >= 0, other=0.0)[:, None] * slope
+        acc += times(tl.load(grad + match, index >= 0, other=0.0), slope, N)
     store(dquery + row * N.d, live, channel, N.d, acc)
 
 
@@ -72,7 +97,7 @@ def nearest_bwd_key_kernel(
             slope = load(query + row * N.d, i < high, channel, N.d, N.block_d).to(tl.float32)
             if N.euclidean:
                 slope = tl.where(i[:, None] < high, 2 * (slope - keys[None, :]), 0.0)
-            acc += tl.load(grad + match, i < high, other=0.0)[:, None] * slope
+            acc += times(tl.load(grad + match, i < high, other=0.0), slope, N)
         tl.store(dkey + place, tl.load(dkey + place, inside) + tl.sum(acc, 0), inside)
 
 
@@ -81,17 +106,18 @@ class NearestBackward:
         (B, P, n, d), (_, S, m, _), C = x.query.shape, x.key.shape, x.ways
         self.keys = B * S * m
         self.index_type = torch.int32 if self.keys < 2**31 else torch.int64
-        tiling, N = nearest_tiling("nearest_bwd_query", x)
-        programs = cdiv(B * P * n, N.block_rows) * cdiv(d, N.block_d)
-        self.to_query = tiling.launch(nearest_bwd_query_kernel, programs, x.query)
+        device, width = x.query.device, block(d, WIDTH)
+        N = GradientSizes(d, x.k, x.euclidean, 32, width)
+        programs = cdiv(B * P * n, N.block_rows) * cdiv(d, width)
+        self.to_query = Launch(nearest_bwd_query_kernel, programs, device, num_stages=1)
         self.query_sizes = B * P * n, P, C, S, n, m, N
 
-        tiling, N = nearest_tiling("nearest_bwd_key", x)
+        programs = self.keys * cdiv(d, width)
         self.to_keys = {
-            first: tiling.launch(nearest_bwd_key_kernel, self.keys * cdiv(d, N.block_d), x.query)
+            first: Launch(nearest_bwd_key_kernel, programs, device, num_warps=2, num_stages=1)
             for first in range(0, B * P * C * n * x.k, SORTED)
         }
-        self.key_sizes = C, n, N
+        self.key_sizes = C, n, GradientSizes(d, x.k, x.euclidean, 16, width)
 
     def __call__(self, x: Search, indices: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of query and key."""

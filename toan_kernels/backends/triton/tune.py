@@ -43,8 +43,6 @@ class Run(NamedTuple):
 
 def sizes_for(entry: str) -> tuple[str, ...]:
     """Where an entry is timed."""
-    if entry.startswith("nearest"):
-        return ("5-shot", "384")
     if entry.startswith("tomm") and entry.endswith("_wide"):  # more channels go to the next two
         return ("full",)
     if entry.endswith("_wide") or entry in ("tomm_weights", "tomm_dlogits"):

@@ -29,9 +29,10 @@ KERNELS = {
     "gpbp_roll_inputs": Kernel("gpbp", backward=True, in_table=False, spills=48),
     "gpbp_roll_taps": Kernel("gpbp", backward=True, in_table=False, spills=96),
     "tomm_gpbp_fwd": Kernel("tomm_gpbp", shares_rows=True, spills=128),
-    "nearest_search": Kernel("nearest"),
-    "nearest_bwd_query": Kernel("nearest", backward=True),
-    "nearest_bwd_key": Kernel("nearest", backward=True),
+    "nearest_dot": Kernel("nearest", in_table=False),
+    "nearest_bound": Kernel("nearest", in_table=False),
+    "nearest_bwd_query": Kernel("nearest", backward=True, in_table=False),
+    "nearest_bwd_key": Kernel("nearest", backward=True, in_table=False),
 }
 DTYPES = {"half": torch.bfloat16, "tf32": torch.float32, "float32": torch.float32}
 
