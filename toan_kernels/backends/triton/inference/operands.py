@@ -33,7 +33,8 @@ class Launcher:
     """
 
     def __init__(self, kernel: Any, device: torch.device, stages: int = 3) -> None:
-        self.overlap = launch.describe(device).arch >= 90  # see `follow`
+        compiled = not triton.knobs.runtime.interpret
+        self.overlap = compiled and launch.describe(device).arch >= 90  # see `follow`
         options = {"num_warps": 4, "num_stages": stages, "launch_pdl": self.overlap}
         make = partial(launch.Launch, kernel, device=device, **options)
         self.launch_of = lru_cache(MOST_GRIDS)(make)
