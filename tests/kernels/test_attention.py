@@ -16,11 +16,12 @@ both_ops = pytest.mark.parametrize("op", ["tomm", "tomm_distance"])
 UNEVEN = dict(labels=(2, 0, 2, 1, 2, 0), ways=3)
 SHAPES = {
     "per-shot": dict(lead=(2,)),
-    "one-shot": dict(shots=1),
+    "one-shot": dict(shots=1),  # the mask leaves one key, so dquery and dkey are exactly 0
+    "three-ways": dict(shots=1, ways=3, queries=3),
     "joint": dict(softmax="joint", key_channels=8),
     "labels": dict(**UNEVEN, queries=1),
     "labels-joint": dict(**UNEVEN, softmax="joint", queries=1),
-    "several-tiles": dict(size=(7, 11), key_size=(9, 16), ways=1, queries=2),
+    "several-tiles": dict(size=(7, 11), key_size=(9, 16), ways=1, shots=3, queries=2),
     "wide": dict(key_channels=160, channels=144, size=(3, 3), ways=1),
 }
 

@@ -12,8 +12,10 @@ ALIGNMENT = 16  # bytes. Triton compiles a kernel for addresses that are multipl
 
 
 def has_channels_first(tensor: Tensor) -> bool:
-    """Whether […, positions, channels] is a view of contiguous NCHW maps."""
-    return not tensor.is_contiguous() and tensor.mT.is_contiguous()
+    """Whether […, positions, channels] is a view of contiguous NCHW maps, each of a size that
+    32 bits can address."""
+    is_small = tensor.shape[-2:].numel() < 2**30
+    return is_small and not tensor.is_contiguous() and tensor.mT.is_contiguous()
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -67,7 +69,7 @@ def read_rows(
     if CHANNELS_FIRST:
         starts = source + images * count * WIDTH + positions
         mask = live[None, :] & (channels < WIDTH)[:, None]
-        return tl.load(starts[None, :] + channels.to(tl.int64)[:, None] * count, mask, other=0.0).T
+        return tl.load(starts[None, :] + channels[:, None] * count, mask, other=0.0).T
     else:
         starts = source + (images * count + positions) * WIDTH
         mask = live[:, None] & (channels < WIDTH)[None, :]

@@ -33,7 +33,6 @@ from .episode import (
 )
 from .layout import Layout, read_rows
 
-BLOCK = tl.constexpr(64)  # rows that a program packs at a time
 # The most programs for a softmax's keys. In float32 each reads them all, to find their unit.
 MOST_SHARES = 8
 # A tile may reach so many rows past the end of the operands. What it reads there is never stored.
@@ -69,6 +68,7 @@ class Sizes:
     parts: int
     row_multiple: int  # an episode's rows are padded to it
     key_multiple: int  # and a support's keys to this
+    pack_rows: int  # that a program packs at a time
     single: bool  # whether each class is one support
     joint: bool  # whether a softmax spans a labelled class's supports
     long: bool  # see LONG_SOFTMAX
@@ -119,9 +119,9 @@ def support_units(X, b, s, N, A: tl.constexpr):
 @triton.jit
 def read_keys(
     X, source, support, start, N,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr, CHANNELS_FIRST: tl.constexpr,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, CHANNELS_FIRST: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
-    keys = start + tl.arange(0, BLOCK)
+    keys = start + tl.arange(0, A.pack_rows)
     live = taking_part(X, support, keys, N)
     return read_rows(source, support, keys, live, N.m, 0, WIDTH, PADDED, CHANNELS_FIRST)
 
@@ -143,31 +143,31 @@ def pack_softmax(
         else:
             largest = tl.zeros((), tl.float32)
             for k in steps(0, span, 1):
-                for start in steps(0, N.m, BLOCK):
-                    x = read_keys(X, source, first + k, start, N, WIDTH, PADDED, CHANNELS_FIRST)
+                for start in steps(0, N.m, A.pack_rows):
+                    x = read_keys(X, source, first + k, start, N, WIDTH, PADDED, CHANNELS_FIRST, A)
                     largest = tl.maximum(largest, tl.max(magnitude(x)))
         unit = support_units(X, b, s, N, A) + (1 if VALUES else 0)
         tl.store(unit, unit_for(largest), (share == 0) & (span > 0))
 
     for k in steps(0, span, 1):
-        # This seldom runs twice, and addresses that were kept for it would halve the occupancy.
-        for start in steps(share * BLOCK, padded_m, shares * BLOCK, disable_licm=True):
-            keys, row = start + tl.arange(0, BLOCK), (first + k) * padded_m + start
-            x = read_keys(X, source, first + k, start, N, WIDTH, PADDED, CHANNELS_FIRST)
+        # A second pass is rare, and keeping addresses for it would take a third more registers.
+        for start in steps(share * A.pack_rows, padded_m, shares * A.pack_rows, disable_licm=True):
+            keys, row = start + tl.arange(0, A.pack_rows), (first + k) * padded_m + start
+            x = read_keys(X, source, first + k, start, N, WIDTH, PADDED, CHANNELS_FIRST, A)
             if NEGATE:
                 x = -x
             operand = split(x * scale_for(largest)) if A.parts == 2 else (x,)
             target = X.supports + (A.parts * A.padded_d if VALUES else 0)
-            addresses = tile(target, row, BLOCK, PADDED, A.parts * (A.padded_d + A.padded_c))
+            addresses = tile(target, row, A.pack_rows, PADDED, A.parts * (A.padded_d + A.padded_c))
             store_parts(addresses, PADDED, operand, (keys < padded_m)[:, None])
             if X.biases is not None and not VALUES:
                 biases = tl.where(taking_part(X, first + k, keys, N), 0.0, -float("inf"))
-                tl.store(X.biases + row + tl.arange(0, BLOCK), biases, keys < padded_m)
+                tl.store(X.biases + row + tl.arange(0, A.pack_rows), biases, keys < padded_m)
 
 
 @triton.jit
 def pack_queries(X, query, b, first, N, CHANNELS_FIRST: tl.constexpr, A: tl.constexpr):
-    rows, padded_rows = first + tl.arange(0, BLOCK), round_up(N.R, A.row_multiple)
+    rows, padded_rows = first + tl.arange(0, A.pack_rows), round_up(N.R, A.row_multiple)
     images, positions = locate_rows(b, rows, N)
     x = read_rows(query, images, positions, rows < N.R, N.n, 0, A.d, A.padded_d, CHANNELS_FIRST)
     if A.parts == 2:
@@ -175,7 +175,9 @@ def pack_queries(X, query, b, first, N, CHANNELS_FIRST: tl.constexpr, A: tl.cons
         tl.store(row_units(X, b, rows, N, A), units, rows < padded_rows)
     else:
         operand = (x,)
-    addresses = tile(X.queries, b * padded_rows + first, BLOCK, A.padded_d, A.parts * A.padded_d)
+    addresses = tile(
+        X.queries, b * padded_rows + first, A.pack_rows, A.padded_d, A.parts * A.padded_d
+    )
     store_parts(addresses, A.padded_d, operand, (rows < padded_rows)[:, None])
 
 
@@ -192,7 +194,7 @@ def tomm_pack_kernel(
     """
     N = Counts(C, S, shots, P, n, m, R, low, size)
     for_keys = (C if A.joint else S) * shares
-    programs = 2 * for_keys + tl.cdiv(round_up(R, A.row_multiple), BLOCK)
+    programs = 2 * for_keys + tl.cdiv(round_up(R, A.row_multiple), A.pack_rows)
     b, index = (tl.program_id(0) // programs).to(tl.int64), tl.program_id(0) % programs
     if index < 2 * for_keys:
         s, share = index % for_keys // shares, index % shares
@@ -204,7 +206,7 @@ def tomm_pack_kernel(
         else:
             pack_softmax(X, value, b, s, span, share, shares, N, True, VALUE_FIRST, False, A)
     else:
-        pack_queries(X, query, b, (index - 2 * for_keys) * BLOCK, N, QUERY_FIRST, A)
+        pack_queries(X, query, b, (index - 2 * for_keys) * A.pack_rows, N, QUERY_FIRST, A)
 
 
 class Packing:
@@ -222,6 +224,7 @@ class Packing:
             parts=parts,
             row_multiple=row_multiple,
             key_multiple=key_multiple,
+            pack_rows=64 if max(d, c) <= 64 else 32,
             single=N.shots == 1,
             joint=joint,
             long=parts == 2 and (joint or N.m > LONG_SOFTMAX),
@@ -237,8 +240,8 @@ class Packing:
         self.units = B * (self.padded_rows + 2 * N.S) if parts == 2 else 0
         self.biases = 0 if x.key_mask is None else B * N.S * padded_m
 
-        shares = min(cdiv(padded_m, BLOCK.value), MOST_SHARES)
-        programs = 2 * (N.C if joint else N.S) * shares + cdiv(self.padded_rows, BLOCK.value)
+        shares = min(cdiv(padded_m, A.pack_rows), MOST_SHARES)
+        programs = 2 * (N.C if joint else N.S) * shares + cdiv(self.padded_rows, A.pack_rows)
         self.launch = Launch(tomm_pack_kernel, B * programs, x.query.device, num_warps=8)
         self.arguments = *N, shares, *self.layout.channels_first, x.scale < 0, A
 

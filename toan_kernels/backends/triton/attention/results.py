@@ -29,7 +29,7 @@ def finish(out, Y, prototypes, b, t, local, block, N, WIDTH: tl.constexpr):
     """`prototypes` holds one block of the channels, for class t and these rows of the window."""
     BLOCK: tl.constexpr = prototypes.shape[1]
     live, channel = local < N.size, block * BLOCK
-    if Y is None:
+    if out is not None:
         store(class_rows(out, b, t, local, N, WIDTH, True), live, channel, WIDTH, prototypes)
     else:
         rows = b * N.R + N.low + local
