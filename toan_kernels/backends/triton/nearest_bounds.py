@@ -14,12 +14,11 @@ Groups ignore the classes. One that holds keys of two classes bounds both.
 import triton
 import triton.language as tl
 
-from .nearest_tiles import HIGHEST, LOWEST, class_keys, ordered, pack, unpack
+from .nearest_tiles import HIGHEST, INTERPRETED, LOWEST, class_keys, ordered, pack, unpack
 from .tiles import steps
 
 KEYS = tl.constexpr(128)  # in a tile of the product
 ABSENT = tl.constexpr(-(2**63))  # packed: no key. Up to ABSENT + k is below any real one
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ always right.
 import triton
 import triton.language as tl
 
-from .nearest_tiles import LOWEST, class_keys, ordered, pack, unpack
+from .nearest_tiles import INTERPRETED, LOWEST, class_keys, ordered, pack, unpack
 from .tiles import steps
 
 KEYS = tl.constexpr(64)  # in a tile
@@ -92,6 +92,16 @@ def deal(tile):
 
 
 @triton.jit
+def opaque(bits, N: tl.constexpr):
+    """The same integers, at no cost. With several ranks, Triton 3.8 regroups the maxima and minima
+    that it can see through, and then computes them twice."""
+    if INTERPRETED or N.k == 1:
+        return bits
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [bits], bits.dtype, True, 1)
+
+
+@triton.jit
 def insert(best, tags, score, tag, FIRST: tl.constexpr):
     """Into a descending list, at rank FIRST or later. Of equal scores the earlier stays ahead."""
     new_best, new_tags = (), ()
@@ -136,15 +146,15 @@ def step(
             bits = tl.where(places == place[:, :, None], LOWEST, bits)
             best, tags = insert(best, tags, top, start + place, rank)
     else:
-        top = tl.max(bits, 2)
+        top = opaque(tl.max(bits, 2), N)
         gaps = tl.minimum((top[:, :, None] - bits).to(tl.uint32), WIDEST_GAP)
         packed = gaps * PLACES + places.to(tl.uint32)
-        found = tl.min(packed, 2)
+        found = opaque(tl.min(packed, 2), N)
         for rank in tl.static_range(tl.constexpr(N.k)):
             if rank > 0:
                 # Those already found wrap around to the top, so this takes no comparison.
                 found += 1
-                found += tl.min(packed - found[:, :, None], 2)
+                found += opaque(tl.min(packed - found[:, :, None], 2), N)
             score = top - (found // PLACES).to(tl.int32) if rank > 0 else top
             best, tags = insert(best, tags, score, start + (found % PLACES).to(tl.int32), rank)
     return best, tags

@@ -16,6 +16,7 @@ from .tiles import class_start
 LOWEST = tl.constexpr(-(2**31))  # in place of a score: no key
 HIGHEST = tl.constexpr(2**31 - 1)
 TINY = tl.constexpr(2.0**-50)  # covers what a norm loses when its squares underflow
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @dataclass(frozen=True)
