@@ -190,6 +190,13 @@ def test_keys_and_queries_that_are_not_finite(each, metric, k, keys):
     assert_as_in_float64(each, query, key, k=k, metric=metric, key_mask=mask)
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_tensor_cores_put_a_nan_of_either_sign_first(gpu, sign):
+    query, key = (torch.rand(s).to(gpu.dtype) for s in [(1, 5, 16), (1, 1, 150, 16)])
+    key[0, 0, 77, 3] = torch.tensor(torch.nan, dtype=gpu.dtype).copysign(sign)
+    assert nearest(gpu, query, key, k=3).indices[..., 0].eq(77).all()
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_key_infinitely_far_away_is_still_a_key(each):
     key = torch.tensor([[[[1, 2], [torch.inf, 0], [5, 5]]]])
