@@ -170,6 +170,7 @@ class Op(Work):
         small = self.shape.side**2 <= SMALL_MAP
         products = ["gemm", "gram"] if self.op == "tomm_distance" and small else ["gemm"]
         if self.op in ATTENTION_OPS and setup.cuda:
+            products += ["gemm-aligned"] if self.shape.side**2 % 8 else []
             return [sdpa, SDPA_BACKENDS, choices("attention", *products), COMPILED]
         if self.op in ATTENTION_OPS:
             forms = [form | dict(chunk=n) for form in sdpa for n in (None, 5)]

@@ -63,16 +63,25 @@ def product(variant: Variant, left: Tensor, right: Tensor) -> Tensor:
     return torch.mkldnn_convolution(maps, weight, None, (0, 0), (1, 1), (1, 1), 1)[0, :, 0].T
 
 
-def _gemm(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _gemm(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None) -> Tensor:
     """One product gives all the logits, and the next also sums over the shots."""
     ways, shots, positions, width = key.shape
     rows, zero = query.flatten(0, 1), query.new_zeros(())
-    logits = torch.addmm(zero, rows, key.flatten(0, 2).T, beta=0, alpha=width**-0.5)
+    bias, beta = (zero, 0) if bias is None else (bias, 1)
+    logits = torch.addmm(bias, rows, key.flatten(0, 2).T, beta=beta, alpha=width**-0.5)
     weights = logits.unflatten(1, (-1, positions)).softmax(-1).view(len(rows), ways, -1)
     aligned = torch.baddbmm(
         zero, weights.transpose(0, 1), value.flatten(1, 2), beta=0, alpha=1 / shots
     )
     return aligned.transpose(0, 1).unflatten(0, query.shape[:2])
+
+
+def _gemm_aligned(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """As _gemm, with each shot padded to a multiple of 8 keys, as cuBLAS's fast kernels want."""
+    ways, shots, positions, _ = key.shape
+    padding = 0, 0, 0, -positions % 8
+    bias = F.pad(key.new_zeros(ways, shots, positions), padding[2:], value=-torch.inf)
+    return _gemm(query, F.pad(key, padding), F.pad(value, padding), bias.flatten())
 
 
 def _convs(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -90,6 +99,7 @@ ATTENTION: dict[str | None, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "sdpa-shots": _sdpa_shots,
     "sdpa-pairs": _sdpa_pairs,
     "gemm": _gemm,
+    "gemm-aligned": _gemm_aligned,
     "convs": _convs,
 }
 

@@ -1,6 +1,6 @@
 """TOMM through `scaled_dot_product_attention`, or through one large matrix product.
 
-In both, the positions of all queries form one axis of R rows. Both return [B, C, R, c].
+In both, the positions of all queries form one axis of R rows. Both return [B, C, P, n, c].
 """
 
 from collections.abc import Callable
@@ -14,10 +14,12 @@ from torch.backends.cuda import SDPAParams, can_use_efficient_attention
 from toan_kernels.backends import reference
 from toan_kernels.backends.torch.chunks import chunk_size, in_chunks
 from toan_kernels.backends.torch.classes import classes_of
+from toan_kernels.backends.torch.nearest_scores import multiplies_into_float32
 from toan_kernels.inputs import Attention, at_least_float32, full_precision, needs_gradient
 from toan_kernels.private import transformed
 
 FEW_KEYS = 64  # up to here a support doesn't fill SDPA's tiles, and the one product is faster
+MANY_CHANNELS = 256  # on a GPU, the one product is also faster with more channels than this
 MOST_HEADS = 65_535  # an axis of a CUDA grid
 ALIGNMENT = 8  # SDPA's fused kernels on a GPU need a multiple of this many channels
 
@@ -51,7 +53,7 @@ def aligned(x: Attention, finish: Callable[..., Tensor], *tensors: Tensor | None
             prototypes = sdpa(x._replace(query=query, key=key.to(query), value=value.to(query)))
         else:
             prototypes = gemm(x._replace(query=query, key=key, value=value), first)
-        return finish(prototypes.unflatten(2, (-1, n)).transpose(1, 2), *rest)
+        return finish(prototypes.transpose(1, 2), *rest)
 
     return in_chunks(chunk, size, x.query, *tensors, remake=size is not None or x.seed is not None)
 
@@ -71,6 +73,9 @@ def _sdpa_is_fused(x: Attention) -> bool:
         return d == c
     if not x.query.is_cuda or x.query.dtype == torch.float64:
         return False
+    has_fast_product = x.query.dtype == torch.float32 or _multiplies_in_half(x)
+    if not exporting and has_fast_product and max(d, c) > MANY_CHANNELS:
+        return False
     if torch.compiler.is_compiling():
         return True
     # The answer depends on the GPU, the type and the caller's `sdpa_kernel`.
@@ -78,12 +83,26 @@ def _sdpa_is_fused(x: Attention) -> bool:
     return can_use_efficient_attention(SDPAParams(probe, probe, probe, None, 0.0, False, False))
 
 
+def _by_pairs(x: Attention) -> bool:
+    """Whether each query is an entry of SDPA's batch, and not a run of one long sequence.
+
+    A GPU's backward pass has a block for each tile of keys, so with one sequence it leaves most SMs
+    idle. By pairs the keys' gradient is written once for each query, hence the limit on them.
+    """
+    keeps_sizes_free = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    if x.query.is_cpu or keeps_sizes_free or not needs_gradient(*x):
+        return False
+    batch, queries, n, _ = x.query.shape
+    return batch * queries <= MOST_HEADS and x.key.shape[2] <= 2 * n
+
+
 def sdpa(x: Attention) -> Tensor:
     """Each softmax is a head."""
-    (batch, _, _, d), channels = x.key.shape, x.value.shape[-1]
+    (batch, queries, n, d), channels = x.query.shape, x.value.shape[-1]
     heads = x.ways if x.joint else x.key.shape[1]
     key, value = x.key.reshape(batch, heads, -1, d), x.value.reshape(batch, heads, -1, channels)
-    rows = x.query.flatten(1, 2)[:, None]
+    sequences = queries if _by_pairs(x) else 1  # of each episode
+    rows = x.query.reshape(batch * sequences, 1, -1, d)
     mask = None
     if x.key_mask is not None:
         # SDPA's kernels disagree on a softmax with no key left, so that one attends to zeros.
@@ -97,27 +116,41 @@ def sdpa(x: Attention) -> Tensor:
         # expanded: in PyTorch 2.11, cuDNN can't lay out the result of a query with a stride of 0.
         rows, key, value = (F.pad(t, (0, -t.shape[-1] % ALIGNMENT)) for t in (rows, key, value))
         rows = rows.repeat(1, heads, 1, 1)
+    if sequences > 1:
+        key, value = _for_each(key, sequences), _for_each(value, sequences)
+        mask = None if mask is None else _for_each(mask, sequences)
     out = F.scaled_dot_product_attention(rows, key, value, mask, scale=x.scale)
     if out.requires_grad and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
         out = _TwiceDifferentiable.apply(out, rows, key, value, mask, x.scale)
-    out = out[..., :channels]
+    out = out[..., :channels].unflatten(0, (batch, sequences)).transpose(1, 2)
+    out = out.reshape(batch, heads, queries, n, channels)
     if x.joint or x.shots == 1:
         # SDPA saves its result for the backward pass, and the caller may change ours in place.
         return out.clone() if out.requires_grad else out
     if x.shots and x.key_mask is None:
         return out.unflatten(1, (x.ways, -1)).mean(2)
-    return (_class_sums(out, x) / _shots_present(x)[:, :, None, None]).to(out.dtype)
+    return (_class_sums(out, x) / _shots_present(x)[:, :, None, None, None]).to(out.dtype)
+
+
+def _for_each(tensor: Tensor, count: int) -> Tensor:
+    """Each episode's tensor so many times. With one episode that is a view."""
+    return tensor[:, None].expand(-1, count, -1, -1, -1).flatten(0, 1)
 
 
 def gemm(x: Attention, first_query: int = 0) -> Tensor:
     """One product gives all logits, and the next also sums over the shots.
 
-    Half types are computed in float32: a logit near 70, rounded to bfloat16, would change its
-    weight by a quarter.
+    The logits are float32 at least: one near 70, rounded to bfloat16, would change its weight by a
+    quarter. Half types stay the factors where a GPU can multiply them into float32.
     """
+    in_half = _multiplies_in_half(x)
     with full_precision(x.query):
-        rows, keys = at_least_float32(x.query.flatten(1, 2)), at_least_float32(x.key.flatten(1, 2))
-        logits = ((rows * x.scale) @ keys.mT).unflatten(2, x.key.shape[1:3])  # [B, R, S, m]
+        rows, keys = x.query.flatten(1, 2), x.key.flatten(1, 2)
+        if in_half:
+            logits = _HalfLogits.apply(rows, keys.to(rows), x.scale)
+        else:
+            logits = (at_least_float32(rows) * x.scale) @ at_least_float32(keys).mT
+        logits = logits.unflatten(2, x.key.shape[1:3])  # [B, R, S, m]
         if x.key_mask is not None:
             logits = logits.masked_fill(~x.key_mask[:, None], torch.finfo(logits.dtype).min)
         if not x.joint:
@@ -139,10 +172,36 @@ def gemm(x: Attention, first_query: int = 0) -> Tensor:
             values = values / _shots_present(x)[:, classes_of(x), None, None]
         elif not x.joint:
             values = values / x.shots
+        if in_half:
+            weights, values = weights.to(rows), values.to(rows)
         groups = x.ways if x.shots else x.key.shape[1]
         weights = weights.reshape(*rows.shape[:2], groups, -1).transpose(1, 2)
         out = weights @ values.reshape(values.shape[0], groups, -1, values.shape[-1])
-        return (out if x.shots else _class_sums(out, x)).to(x.query.dtype)
+        out = (out if x.shots else _class_sums(out, x)).to(x.query.dtype)
+        return out.unflatten(2, x.query.shape[1:3])
+
+
+def _multiplies_in_half(x: Attention) -> bool:
+    """Not under a transform or a tracer, whose program may run on another device."""
+    recorded = torch.compiler.is_compiling() or torch.jit.is_tracing() or transformed()
+    return not recorded and multiplies_into_float32(x.query)
+
+
+class _HalfLogits(torch.autograd.Function):
+    """scale · rows·keysᵀ in float32, from half types. PyTorch has no derivative for `out_dtype`."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, keys: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(rows, keys)
+        ctx.scale = scale
+        return torch.bmm(rows, keys.mT, out_dtype=torch.float32).mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        rows, keys = ctx.saved_tensors
+        with full_precision(rows):
+            grad = (grads[0] * ctx.scale).to(rows)
+            return grad @ keys, grad.mT @ rows, None
 
 
 def _shots_present(x: Attention) -> Tensor:
