@@ -1,14 +1,22 @@
 """The models' planned inference on the Triton back end: on a GPU, or else in the interpreter."""
 
 import copy
+import gc
+import weakref
 from collections import Counter
 from contextlib import nullcontext
+from inspect import isfunction
 from itertools import pairwise
+from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
+from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime import KernelInterface
 
+import toan
 from toan.models import base, blocks, create_model, set_backend
 from toan_kernels import private
 from toan_kernels.backends import first_use, select
@@ -133,6 +141,60 @@ def test_scaled_float16_holds_maps_far_outside_its_range(gain):
         following.conv.weight /= gain
     images = episode(model, queries=2)[1]
     assert error(model.encode(images.to(DEVICE)).cpu(), exact(model).encode(images)) < BOUND
+
+
+def test_scaled_float16_keeps_its_digits_on_trained_weights_with_room_to_spare():
+    model = toan.load("bitomm-cub").eval()
+    images = episode(model, queries=1)[1][..., :20, :20]
+    model.image_size, model.feature_shape = 20, (64, 2, 2)
+    # A silent channel with large weights after it loosens the bounds, and changes no result.
+    first, second = model.encoder.backbone[:2]
+    first.norm.weight[0], first.norm.bias[0] = 0, 0
+    expected = exact(model).encode(images)
+    second.conv.weight[:, 0] *= 20_000
+    set_backend(model.to(DEVICE), "triton")
+    assert error(model.encode(images.to(DEVICE)).cpu(), expected) < BOUND / 4
+    assert steps_of(model)[0].startswith("Encoder")
+
+
+def test_pixels_far_outside_their_range_give_no_finite_logit_in_scaled_form(monkeypatch):
+    monkeypatch.setattr(base, "check_pixels", lambda *_: None)  # which a GPU skips
+    model = on_triton("protonet", image_size=18)
+    support, query = placed(*episode(model, 2, 1, 2)[:2])
+    query[0] *= 255
+    with np.errstate(all="ignore"):
+        assert model(support, None, query).isfinite().tolist() == [[False] * 2, [True] * 2]
+
+
+@pytest.mark.usefixtures("no_launches")
+@pytest.mark.parametrize("name", HEADS)
+def test_a_plan_keeps_no_memory_but_the_models_own(name):
+    model = on_triton(name, image_size=HEADS[name][0])
+    model(*placed(*uneven(model)[:3]))
+    found, reached = [model._plans], {id(model._plans)}
+    for value in found:
+        if isinstance(value, torch.Tensor | type | ModuleType | weakref.ProxyType):
+            continue
+        for inner in (value.__closure__ or ()) if isfunction(value) else gc.get_referents(value):
+            if id(inner) not in reached and not isinstance(inner, KernelInterface):
+                reached.add(id(inner))
+                found.append(inner)
+    kept = {x.untyped_storage().data_ptr() for x in found if type(x) in (torch.Tensor, Parameter)}
+    assert kept == {x.untyped_storage().data_ptr() for x in model.state_dict().values()}
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+def test_a_graph_sees_edits_and_outlives_the_plan():
+    model, graph = on_triton(), torch.cuda.CUDAGraph()
+    support, query = placed(*episode(model)[:2])
+    model(support, None, query)
+    with torch.cuda.graph(graph):
+        logits = model(support, None, query)
+    model._plans = None
+    torch.cuda.empty_cache()
+    model.encoder.backbone[1].conv.weight.data.mul_(2)
+    graph.replay()
+    assert torch.equal(logits, model(support, None, query))
 
 
 def test_a_nan_stays_in_its_image():

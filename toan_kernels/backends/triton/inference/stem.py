@@ -17,7 +17,9 @@ from .operands import MOST, WIDTH, activate, as_operand, follow, gain_and_bias, 
 
 ROWS = tl.constexpr(64)  # cells in a tile
 PER_SM = 2  # programs. Three fit only at 168 registers, which spill in scaled form
-PIXEL_LIMIT = tl.constexpr(256.0)  # in scaled form no pixel up to this size can overflow a layer
+# In scaled form no pixel up to this size can overflow a layer; the models take those in [0, 1]. A
+# higher limit costs digits: on trained weights, the fourth conv's bound is 2^20 times its inputs.
+PIXEL_LIMIT = tl.constexpr(4.0)
 
 
 @triton.jit
