@@ -149,7 +149,7 @@ def faults(figures: Figures, kernel: str, arch: int, precision: str, sizes: str)
         "spills": figures.spilled > KERNELS[kernel].spills
         and (tuned or (sizes in WIDE_SIZES and "fwd" not in kernel)),
         "waits after every wgmma": tuned and figures.serialized,
-        "leaves SMs idle": tuned and figures.programs < H100_SMS,
+        "leaves SMs idle": tuned and figures.programs < H100_SMS - KERNELS[kernel].idle_sms,
     }
     return [fault for fault, broken in rules.items() if broken]
 

@@ -17,7 +17,7 @@ QUICK = {
     "distance": Case("tomm_distance", **SMALL, **OPTIONS, channels=144),  # with cuBLAS's products
     "outliers": Outliers(Case("tomm", **SMALL, softmax="joint")),  # the binaries of "tomm"
     "fused": Case("tomm_gpbp", **SMALL, conv=16),
-    "standard": replace(STANDARD, size=(3, 5)),
+    "standard": Case("gpbp", size=(3, 4), groups=1, bilinear_dim=128, conv=64),
     "nearest": Case("nearest", **SMALL, k=3, metric="euclidean", mask=True),
     "dot": Case("nearest", **SMALL | dict(key_size=(6, 6)), key_channels=48, k=2),
     **blocks.QUICK,
@@ -39,6 +39,7 @@ SLOW = {
     "labelled-dot": Case("nearest", lead=(2,), labels=(1, 0, 1), key_size=(1, 2), k=3),
     "bank": Case("nearest", queries=1, ways=1, shots=1, size=(1, 3), key_size=(65, 65), k=2),
     "standard-lines": STANDARD,
+    "standard-fused": replace(STANDARD, op="tomm_gpbp", queries=9, ways=2, size=(6, 7)),
     "no-conv": Case("tomm_gpbp"),
     "odd": Case(
         "tomm_gpbp", key_channels=3, channels=15, groups=3, bilinear_dim=21, conv=5, padding=1

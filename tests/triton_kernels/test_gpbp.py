@@ -18,13 +18,19 @@ from toan_kernels.backends.triton.workloads import PAPER, inputs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TF32, HALF = Target("triton", DEVICE, tf32=True), Target("triton", DEVICE, torch.float16)
-SMALL = Case("gpbp", size=(4, 5), channels=16, groups=1, bilinear_dim=128, conv=64)
+SMALL = Case("gpbp", size=(3, 4), channels=16, groups=1, bilinear_dim=128, conv=64)
 CASES = {
     "standard": SMALL,
     "padded": Case("gpbp", size=(3, 4), channels=12, groups=3, bilinear_dim=21, conv=5, padding=1),
     "no-conv": Case("gpbp", size=(3, 4), groups=1, bilinear_dim=130),
 }
-each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+each_case = pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=name, marks=() if case is SMALL else pytest.mark.slow)
+        for name, case in CASES.items()
+    ],
+)
 
 
 def pretend(monkeypatch, arch):
@@ -44,17 +50,22 @@ def pytorchs_defaults(monkeypatch):
 
 
 @pytest.mark.parametrize("target", [HALF, TF32], ids=str)
+def test_standard_sizes(target):
+    check(target, STANDARD)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [HALF, TF32], ids=str)
 @pytest.mark.parametrize(
     "changes",
     [
-        dict(),
-        dict(channels=80, groups=5, bilinear_dim=640, queries=1, ways=1, size=(21, 3)),
-        dict(channels=16, groups=1, bilinear_dim=256, lead=(2,), queries=1, ways=1, size=(3, 70)),
+        dict(channels=80, groups=5, bilinear_dim=640, size=(21, 3)),
+        dict(channels=16, groups=1, bilinear_dim=256, lead=(2,), size=(3, 70)),
     ],
-    ids=["several-tiles", "tall", "wide"],
+    ids=["tall", "wide"],
 )
-def test_standard_sizes(target, changes):
-    check(target, replace(STANDARD, **changes))
+def test_standard_sizes_on_other_maps(target, changes):
+    check(target, replace(STANDARD, queries=1, ways=1, **changes))
 
 
 def test_standard_sizes_on_other_gpus(monkeypatch):
@@ -130,11 +141,19 @@ def test_each_input_has_its_own_scale(case, factors):
     assert_as_exact_as_at_scale_one(case, scaled(case, **factors), loss_with(lambda g: g))
 
 
-@each_case
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_a_heavy_tailed_gradient(case):
     """Log-normal over ten powers of ten."""
     loss = loss_with(lambda g: g.sign() * (4 * g.flip(-1)).exp())
     assert_as_exact_as_at_scale_one(case, case.tensors(), loss)
+
+
+def test_a_query_keeps_its_digits_beside_one_200_times_as_large():
+    tensors = TF32.place(replace(SMALL, biases=(), conv_bias=False).tensors())
+    tensors["prototypes"][0] *= 200
+    tensors["query"][0] *= 200
+    truth = SMALL("reference", **{name: x.double() for name, x in tensors.items()})
+    assert relative_error(SMALL("triton", **tensors)[1], truth[1]) < 1e-3
 
 
 @pytest.mark.parametrize("zeros", ["prototypes", "prototypes u_bias", "v v_bias", "conv_weight"])
@@ -148,7 +167,7 @@ def test_inputs_that_are_all_zero(zeros):
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_a_value_that_is_not_finite_shows_in_its_query_alone(case, where, bad):
     def spoil(tensor):
-        tensor[0, ..., 1, 1] = bad
+        tensor[0, ..., 0, 1] = bad
         return tensor
 
     tensors = TF32.place(case.tensors())

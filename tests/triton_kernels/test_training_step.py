@@ -16,7 +16,8 @@ from toan_kernels.backends import select
 from toan_kernels.backends.triton.launch import Launch
 from toan_kernels.nn import ConvBlock
 
-from ..kernels.accuracy import assert_within_bounds, relative_error
+from ..kernels.accuracy import Target, assert_within_bounds, relative_error
+from .blocks import Block, check_block
 
 aten = torch.ops.aten
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -141,6 +142,13 @@ def test_running_statistics_include_the_bias_and_reach_buffers_that_are_views(ch
         plain.norm(plain.conv(maps.double()))
     assert_within_bounds(dict(block.named_buffers()), dict(plain.named_buffers()))
     assert not block.conv.bias.grad.any()
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="`test_block_kernels` has this case there")
+def test_the_inputs_mean_cancels_in_a_folded_stem_under_tf32():
+    with stand_in(90, tf32=True, sms=2):
+        block = Block((3, 16), (4, 41), padding=1, bias=False, mean=5)
+        check_block(Target("triton", tf32=True), block, training=True)
 
 
 @pytest.mark.parametrize("how", ["compiled", "second derivatives"])

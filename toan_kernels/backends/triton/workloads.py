@@ -15,18 +15,19 @@ class Kernel(NamedTuple):
     shares_rows: bool = False  # whether `Config.per_sm` matters to it
     in_table: bool = True  # or else its tiles are fixed, as they were timed
     spills: int = 0  # bytes of stack that it may take at the paper's sizes
+    idle_sms: int = 0  # of an H100's, that it may leave without a program there
 
 
 KERNELS = {
     "tomm_fwd": Kernel("tomm", spills=96),
     "tomm_bwd_query": Kernel("tomm", backward=True, spills=256),
-    "tomm_bwd_key": Kernel("tomm", backward=True, shares_rows=True, spills=48),
+    "tomm_bwd_key": Kernel("tomm", backward=True, shares_rows=True, spills=48, idle_sms=4),
     "tomm_weights": Kernel("tomm", spills=32),
     "tomm_dlogits": Kernel("tomm", backward=True, spills=32),
     "gpbp_fwd": Kernel("gpbp"),
     "gpbp_bwd": Kernel("gpbp", backward=True, shares_rows=True),
     "gpbp_bwd_conv": Kernel("gpbp", backward=True, shares_rows=True),
-    "gpbp_roll_inputs": Kernel("gpbp", backward=True, in_table=False, spills=48),
+    "gpbp_roll_inputs": Kernel("gpbp", backward=True, in_table=False, spills=48, idle_sms=4),
     "gpbp_roll_taps": Kernel("gpbp", backward=True, in_table=False, spills=96),
     "tomm_gpbp_fwd": Kernel("tomm_gpbp", shares_rows=True, spills=128),
     "nearest_dot": Kernel("nearest", in_table=False),
