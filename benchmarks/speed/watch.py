@@ -37,8 +37,11 @@ def back_ends(setup: Setup, run: Run) -> dict[str, str]:
 
 
 def _time_kernels(run: Run, report: Callable[[str, Plan[Any], Any, float], object]) -> None:
-    """Reports the name, plan, inputs and seconds of each pass of a CPU plan that `run` makes."""
-    from toan_kernels.backends.cpu.layout import CpuPlan  # it may not be built
+    """Reports the name, plan, inputs and seconds of each pass of a CPU plan that `run` makes, and
+    of each step of a model's planned inference."""
+    from toan_kernels.backends.cpu.encoder import Encoder  # they may not be built
+    from toan_kernels.backends.cpu.layout import CpuPlan
+    from toan_kernels.backends.cpu.tail import Tail
 
     running = []
 
@@ -53,7 +56,18 @@ def _time_kernels(run: Run, report: Callable[[str, Plan[Any], Any, float], objec
 
         return call
 
+    def timed_step(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+        def call(step: Any, weights: Any, *inputs: Tensor) -> Any:
+            start = time.perf_counter()
+            results = method(step, weights, *inputs)
+            report(name, step, inputs, time.perf_counter() - start)
+            return results
+
+        return call
+
     with ExitStack() as patches:
+        for step, name in ((Encoder, "encoder"), (Tail, "tail")):
+            patches.enter_context(patch.object(step, "__call__", timed_step(step.__call__, name)))
         for kind in CpuPlan.__subclasses__():
             patches.enter_context(patch.object(kind, "forward", timed(kind.forward, "")))
             patches.enter_context(patch.object(kind, "backward", timed(kind.backward, "_backward")))
@@ -93,6 +107,14 @@ def _stem(x: Stem) -> int:
     return count * (height - 2) * (width - 2) * x.weight.numel()
 
 
+def _encoder(step: Any, images: int) -> int:
+    (first, *others), sides = step.blocks, [shape[0] for shape in step.shapes]
+    total = images * (2 * sides[0]) ** 2 * first.layer.weight.numel()
+    for block, side in zip(others, sides, strict=False):
+        total += _conv(images, (side, side), block.layer.weight, block.padding)
+    return total
+
+
 def multiply_adds(kernel: str, plan: Any, x: Any) -> int:
     """In the matrix products of a kernel with inputs x. 0 for one that memory traffic bounds."""
     op, backward = kernel.removesuffix("_backward"), kernel.endswith("_backward")
@@ -115,6 +137,12 @@ def multiply_adds(kernel: str, plan: Any, x: Any) -> int:
             return 2 * products if backward else products
         case "stem":
             return 2 * _stem(x) if backward else _stem(x)
+        case "encoder":
+            return _encoder(plan, sum(map(len, x)))
+        case "tail":
+            (maps,), (padding, _, _) = x, plan.options
+            pairs, weight = maps.shape[:2].numel(), plan.jobs[0].layer.weight
+            return _conv(pairs, maps.shape[2:4], weight, padding)
         case _:
             return 0
 
