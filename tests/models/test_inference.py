@@ -6,6 +6,7 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -166,6 +167,17 @@ def test_a_new_back_end_or_method_is_seen(made):
     assert [found.encoder is None for found in made] == [False, True]
     model.logits = lambda support, labels, query, ways: query.new_ones(len(query), ways)
     assert (model(support, None, query) == 1).all()
+
+
+@pytest.mark.parametrize("array", [np.zeros, torch.zeros])
+def test_an_attribute_may_be_replaced_by_an_array(array):
+    model = small(image_size=26).eval()
+    support, query, _ = episode(model)
+    model.notes = 0
+    expected = model(support, None, query)
+    for size in (2, 2, 3):
+        model.notes = array(size)
+        assert torch.equal(model(support, None, query), expected)
 
 
 def test_a_gradient_is_recorded_wherever_one_is_wanted(made):
