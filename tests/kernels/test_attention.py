@@ -221,10 +221,11 @@ def test_the_module_drops_only_in_training():
     assert torch.equal(module.eval()(query[:, 0], support), exact)
 
 
-@pytest.mark.parametrize("gap", [1e-2, 1e-3])
-def test_a_small_distance_does_not_cancel(target, gap):
+@pytest.mark.parametrize(("gap", "channels"), [(1e-2, 16), (1e-3, 16), (1e-3, 136)])
+def test_a_small_distance_does_not_cancel(target, gap, channels):
     """Expanding the square would lose the distance where the prototype is near the target."""
-    case = Case("tomm_distance", queries=16, ways=1, weights=False)  # errors of 2 would be luck
+    # With fewer distances than these, an error of twice PyTorch's would be luck.
+    case = Case("tomm_distance", queries=16, ways=1, weights=False, channels=channels)
     tensors = case.tensors()
     attention = {name: tensors[name] for name in ("query", "key", "value")}
     prototypes = replace(case, op="tomm")("reference", **attention)

@@ -55,6 +55,15 @@ class Matrices(NamedTuple):
     values: Tensor
     query_units: Tensor | None
     key_units: Tensor | None
+    fine_values: Tensor | None  # for a distance in float32
+
+
+class Weights(NamedTuple):
+    """A window's, as left factors."""
+
+    all: Tensor | None  # None where dropout makes them needless
+    kept: Tensor  # by dropout
+    fine: Tensor | None  # of those kept
 
 
 class Window(NamedTuple):
@@ -162,7 +171,8 @@ class Wide:
     def plan_windows(self, x: Attention) -> None:
         B, N, A, device = self.batch, self.counts, self.sizes, x.query.device
         # What a row adds to the scratch: its weights and their gradient, and each group's product.
-        row_bytes = B * N.S * self.M * 2 * A.parts * (2 if x.seed is None else 3)
+        factors = 2 + (x.seed is not None) + (self.distance and A.parts > 1)
+        row_bytes = B * N.S * self.M * 2 * A.parts * factors
         row_bytes += self.groups * A.padded_c * (4 + 2 * A.parts)
         if self.dlogits_K != N.S * self.M:
             row_bytes += self.groups * A.padded_d * (4 + 2 * A.parts)
@@ -191,12 +201,14 @@ class Wide:
                 new(keys * 3 * A.padded_c, dtype=torch.bfloat16),
                 new(rows),
                 new(keys),
+                new(keys * 3 * A.padded_c, dtype=torch.bfloat16) if self.distance else None,
             )
         else:
             laid = Matrices(
                 new(rows * A.padded_d) if self.tiles[0] else x.query,
                 new(keys * A.padded_d) if self.tiles[1] else x.key,
                 new(keys * A.padded_c) if self.tiles[2] else x.value,
+                None,
                 None,
                 None,
             )
@@ -213,7 +225,7 @@ class Wide:
             for rows in (N.R, N.S * self.M)
         )
         self.lay_right(
-            X, x.query, x.key, None, queries, keys, None, None, None,
+            X, x.query, x.key, None, queries, keys, None, None, None, None,
             *N, self.M, self.dlogits_K, B, *self.right_tiles, *self.layout.channels_first, A,
         )  # fmt: skip
         return queries, keys
@@ -225,24 +237,29 @@ class Wide:
 
     def weigh(
         self, launch: Launch, X: Options, laid: Matrices, window: Counts, undropped: bool
-    ) -> tuple[Tensor | None, Tensor]:
-        """A window's weights, unless dropout makes them needless, and what dropout keeps."""
+    ) -> Weights:
         kept = self.empty_left(laid.values, window.size, self.K)
-        weights = None
+        weights = fine = None
+        if laid.fine_values is not None:
+            fine = self.empty_left(laid.values, window.size, self.K)
         if X.seed is None:
             weights = kept
         elif undropped:
             weights = self.empty_left(laid.values, window.size, self.K)
         launch(
             X, laid.queries, laid.keys, laid.query_units, laid.key_units,
-            weights, None if X.seed is None else kept,
+            weights, None if X.seed is None else kept, fine,
             *window, self.M, self.K, self.sizes.padded_d, *self.weights.constants, self.sizes,
         )  # fmt: skip
-        return weights, kept
+        return Weights(weights, kept, fine)
 
-    def attend(self, kept: Tensor, values: Tensor, dtype: torch.dtype) -> Tensor:
+    def attend(self, weights: Weights, laid: Matrices, dtype: torch.dtype) -> Tensor:
         """Each group's term of its class's prototypes."""
-        return product(kept, values.view(self.groups, -1, self.sizes.padded_c), dtype)
+        shape = self.groups, -1, self.sizes.padded_c
+        products = product(weights.kept, laid.values.view(shape), dtype)
+        if weights.fine is not None and laid.fine_values is not None:
+            products += product(weights.fine, laid.fine_values.view(shape), dtype)
+        return products
 
     def forward(self, x: Attention, out: Tensor | None, Y: DistanceTerms | None) -> Saved:
         X = Options(x.offsets, x.key_mask, x.seed, *self.factors)
@@ -250,14 +267,13 @@ class Wide:
         is_result = out is not None and self.groups == self.batch * self.counts.C
         dtype = x.query.dtype if is_result else torch.float32  # of the products
         for window in self.windows:
-            _, kept = self.weigh(window.weights, X, laid, window.counts, undropped=False)
-            products = self.attend(kept, laid.values, dtype)
+            weights = self.weigh(window.weights, X, laid, window.counts, undropped=False)
+            products = self.attend(weights, laid, dtype)
             window.finish(X, out, Y, products, *window.counts, self.M, self.K, self.sizes)
-            if self.saves:  # there is one window. Float32 lays out its queries and keys anew
-                return (
-                    (kept, laid.values) if self.sizes.parts > 1 else (kept, laid.values, *laid[:2])
-                )
-            del kept, products  # the next window's take their place
+            if self.saves:  # there is one window
+                factors = () if self.sizes.parts > 1 else laid[:2]  # float32 lays these out anew
+                return weights.kept, laid.values, *factors
+            del weights, products  # the next window's take their place
         return ()
 
     def backward(
@@ -279,11 +295,11 @@ class Wide:
             """The window's rows of dquery, and its shares of dkey and dvalue."""
             counts, rows = window.counts, window.counts.size
             if self.saves:
-                weights = kept = saved[0]
+                weights = Weights(saved[0], saved[0], None)
             else:
-                weights, kept = self.weigh(window.weights_again, X, laid, counts, undropped=True)
+                weights = self.weigh(window.weights_again, X, laid, counts, undropped=True)
             if isinstance(grad, Residuals):
-                Y, products = grad.empty(counts), self.attend(kept, values, torch.float32)
+                Y, products = grad.empty(counts), self.attend(weights, laid, torch.float32)
                 window.finish_again(X, None, Y, products, *counts, self.M, self.K, A)
                 dout = grad.take(Y, counts)
             else:
@@ -292,7 +308,7 @@ class Wide:
             window.lay_grad(X, dout, grads, *counts, self.M, self.K, not self.distance, A)
             dlogits = self.empty_left(values, rows, self.dlogits_K)
             window.dlogits(
-                X, grads, values, weights, dlogits, x.scale,
+                X, grads, values, weights.all, dlogits, x.scale,
                 *counts, self.M, self.K, self.dlogits_K, A.padded_c, *self.dlogits.constants, A,
             )  # fmt: skip
             dquery = product(dlogits, keys, x.query.dtype)
@@ -302,7 +318,8 @@ class Wide:
             own = own.reshape(len(dlogits), rows * A.parts, A.padded_d)
             # [rows, parts · K] is also [rows · parts, K], so a left factor serves on either axis.
             dkey = product(dlogits.view(len(dlogits), -1, self.dlogits_K).mT, own, sum_type)
-            return dquery, dkey, product(kept.view(self.groups, -1, self.K).mT, grads, sum_type)
+            kept = weights.kept.view(self.groups, -1, self.K)
+            return dquery, dkey, product(kept.mT, grads, sum_type)
 
         dquery, dkey, dvalue = through(self.windows[0])
         pieces = [dquery]

@@ -90,11 +90,11 @@ def load_left(addresses, mask, K, POLICY: tl.constexpr, A: tl.constexpr):
 
 
 @triton.jit
-def store_left(addresses, tile, mask, K, A: tl.constexpr):
+def store_left(addresses, tile, mask, K, A: tl.constexpr, FINE: tl.constexpr = False):
     if A.parts > 1:
-        high, low = bfloat16_parts(tile)
+        high, low, rest = bfloat16_parts(tile)
         tl.store(addresses, low, mask)
-        tl.store(addresses + round_up(K, KEY_MULTIPLE), high, mask)
+        tl.store(addresses + round_up(K, KEY_MULTIPLE), rest if FINE else high, mask)
         tl.store(addresses + 2 * round_up(K, KEY_MULTIPLE), high, mask)
     else:
         tl.store(addresses, tile, mask)
@@ -133,8 +133,11 @@ def score_tile(
 
 
 @triton.jit
-def store_weights(X, weights, kept, tile, factor, support, start, local, N, M, K, A: tl.constexpr):
-    """`kept` takes what dropout leaves of the weights. Either may be None."""
+def store_weights(
+    X, weights, kept, fine, tile, factor, support, start, local, N, M, K, A: tl.constexpr
+):
+    """`kept` takes what dropout leaves of the weights, and `fine` its fine factor. Any may be
+    None."""
     pieces, i = strips(tile), tl.minimum(local, N.size - 1)
     for p in tl.static_range(len(pieces)):
         at = p * STRIP + tl.arange(0, pieces[p].shape[1])[None, :]
@@ -145,6 +148,8 @@ def store_weights(X, weights, kept, tile, factor, support, start, local, N, M, K
         if kept is not None:
             piece = drop(X, piece * X.boost, (N.low + local)[:, None], support, start + at, N)
             store_left(left_rows(kept, key, i, N, K, A) + at, piece, mask, K, A)
+        if fine is not None:
+            store_left(left_rows(fine, key, i, N, K, A) + at, piece, mask, K, A, True)
 
 
 @triton.jit
@@ -154,7 +159,7 @@ def weight_factor(X, share, total):
 
 @triton.jit(do_not_specialize=WIDE_COUNTS)
 def tomm_weights_kernel(
-    X, queries, keys, query_units, key_units, weights, kept,
+    X, queries, keys, query_units, key_units, weights, kept, fine,
     C, S, shots, P, n, m, R, low, size, M, K, depth,
     ONE_TILE: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr,
     A: tl.constexpr,
@@ -181,7 +186,7 @@ def tomm_weights_kernel(
         highest = tl.maximum(highest, tl.max(scores, 1))
         tile = tl.exp2((scores - highest[:, None]) * rates[:, None])
         factor = weight_factor(X, share, tl.sum(tile, 1))
-        store_weights(X, weights, kept, tile, factor, support, 0, local, N, M, K, A)
+        store_weights(X, weights, kept, fine, tile, factor, support, 0, local, N, M, K, A)
     else:
         total = tl.zeros((ROWS,), tl.float32)
         for s in steps(support, support + span, 1):
@@ -200,7 +205,7 @@ def tomm_weights_kernel(
                     X, queries, keys, key_units, s, start, N, M, depth, KEYS, WIDTH, A
                 )
                 tile = tl.exp2((scores - highest[:, None]) * rates[:, None])
-                store_weights(X, weights, kept, tile, factor, s, start, local, N, M, K, A)
+                store_weights(X, weights, kept, fine, tile, factor, s, start, local, N, M, K, A)
 
 
 @triton.jit

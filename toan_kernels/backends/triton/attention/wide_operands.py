@@ -7,6 +7,10 @@ high, high) and a right one as (high, low, high) along the inner axis, so that o
 three products. Those parts are bfloat16, which has float32's range and needs no scale. The softmax
 magnifies the logits' error, so their factors are the float16 parts of `parts`, with three more bits
 in each, and a unit for each row.
+
+Two bfloat16 parts hold 16 bits, too few for a prototype that nearly equals a distance's target. So
+there a second call adds the next three products, of *fine* factors: (low, rest, high) and (low,
+high, rest).
 """
 
 # mypy: allow-untyped-defs
@@ -58,8 +62,10 @@ class Sizes:
 
 @triton.jit
 def bfloat16_parts(x):
+    """High, low and the rest."""
     high = to_bfloat16(x)
-    return high, to_bfloat16(x - high.to(tl.float32))
+    low = to_bfloat16(x - high.to(tl.float32))
+    return high, low, to_bfloat16(x - high.to(tl.float32) - low.to(tl.float32))
 
 
 @triton.jit
@@ -70,29 +76,32 @@ def to_bfloat16(x):
 
 
 @triton.jit
-def store_right(target, x, rows, live, channel, run, PADDED: tl.constexpr):
+def store_right(
+    target, x, rows, live, channel, run, PADDED: tl.constexpr, FINE: tl.constexpr = False
+):
     """Rows of a right factor. In float32, one part of `run` rows is followed by their next."""
     channels = channel + tl.arange(0, x.shape[1])[None, :]
     mask = live[:, None] & (channels < PADDED)
     if x.dtype == tl.float32:
-        high, low = bfloat16_parts(x)
+        high, low, rest = bfloat16_parts(x)
         to = target + (rows + rows // run * 2 * run).to(tl.int64)[:, None] * PADDED + channels
         step = tl.cast(run, tl.int64) * PADDED
-        tl.store(to, high, mask)
-        tl.store(to + step, low, mask)
-        tl.store(to + 2 * step, high, mask)
+        tl.store(to, low if FINE else high, mask)
+        tl.store(to + step, high if FINE else low, mask)
+        tl.store(to + 2 * step, rest if FINE else high, mask)
     else:
         tl.store(target + rows.to(tl.int64)[:, None] * PADDED + channels, x, mask)
 
 
 @triton.jit
 def lay_tile(
-    X, source, target, units, index, count, N, M, run,
+    X, source, target, units, fine, index, count, N, M, run,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, CHANNELS_FIRST: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
     """The index-th tile of `count` rows: of supports, or with M as None of queries.
 
-    With `units` they become a factor of the logits in float32, and else a right factor.
+    With `units` they become a factor of the logits in float32, and else a right factor, with its
+    `fine` one unless that is None.
     """
     CHANNELS: tl.constexpr = BLOCK if units is None else triton.next_power_of_2(PADDED)
     BLOCKS: tl.constexpr = (PADDED + CHANNELS - 1) // CHANNELS
@@ -106,6 +115,8 @@ def lay_tile(
     x = read_rows(source, images, positions, live, length, channel, WIDTH, CHANNELS, CHANNELS_FIRST)
     if units is None:
         store_right(target, x, rows, owned, channel, run, PADDED)
+        if fine is not None:
+            store_right(fine, x, rows, owned, channel, run, PADDED, True)
     else:
         operand, row_units = split_rows(x)
         channels = tl.arange(0, CHANNELS)[None, :]
@@ -116,7 +127,7 @@ def lay_tile(
 
 @triton.jit(do_not_specialize=[*WIDE_COUNTS, "B", "query_tiles", "key_tiles"])
 def tomm_lay_kernel(
-    X, query, key, value, queries, keys, values, query_units, key_units,
+    X, query, key, value, queries, keys, values, query_units, key_units, fine_values,
     C, S, shots, P, n, m, R, low, size, M, K, B, query_tiles, key_tiles,
     QUERY_FIRST: tl.constexpr, KEY_FIRST: tl.constexpr, VALUE_FIRST: tl.constexpr, A: tl.constexpr,
 ):  # fmt: skip
@@ -125,18 +136,18 @@ def tomm_lay_kernel(
     N, index = Counts(C, S, shots, P, n, m, R, low, size), tl.program_id(0)
     if index < query_tiles:
         lay_tile(
-            X, query, queries, query_units, index, B * R, N, None, 1,
+            X, query, queries, query_units, None, index, B * R, N, None, 1,
             A.d, A.padded_d, QUERY_FIRST, A,
         )  # fmt: skip
     elif index < query_tiles + key_tiles:
         lay_tile(
-            X, key, keys, key_units, index - query_tiles, B * S * M, N, M, K,
+            X, key, keys, key_units, None, index - query_tiles, B * S * M, N, M, K,
             A.d, A.padded_d, KEY_FIRST, A,
         )  # fmt: skip
     elif values is not None:
         lay_tile(
-            X, value, values, None, index - query_tiles - key_tiles, B * S * M, N, M, K,
-            A.c, A.padded_c, VALUE_FIRST, A,
+            X, value, values, None, fine_values, index - query_tiles - key_tiles, B * S * M, N,
+            M, K, A.c, A.padded_c, VALUE_FIRST, A,
         )  # fmt: skip
 
 
