@@ -36,6 +36,14 @@ def test_outliers(case, dtype):
     Outliers(case).check(Target("triton", DEVICE, dtype))
 
 
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("shift", [torch.relu, lambda x: x + 2], ids=["relu", "offset"])
+def test_features_with_a_common_mean(dtype, shift):
+    """The keys' mean multiplies whatever a row of the logits' gradient fails to cancel."""
+    case = Case("tomm", queries=1, ways=1, shots=1, key_size=(16, 16))
+    check(Target("triton", DEVICE, dtype), case, {n: shift(x) for n, x in case.tensors().items()})
+
+
 @pytest.mark.parametrize("channels", [16, 136])
 def test_a_huge_masked_key_and_value_cost_the_others_no_digits(channels):
     case, target = (

@@ -24,8 +24,9 @@ from .results import DistanceTerms, Residuals
 
 MOST_HALF_TERMS = 1 << 16  # as MOST_TERMS, for the half types
 # In half types training stores each shot's result, which spares the backward pass two products of
-# nine. With more shots than this, the memory matters more.
-MOST_STORED_SHOTS = 8
+# nine. With more shots than this, the memory matters more. The results are float32: what all keys
+# have in common, as after a ReLU, would carry their rounding into dquery.
+MOST_STORED_SHOTS = 5
 WGMMA_ROWS = 64  # the key kernel's warps share its keys, and need so many
 MOST_WAVES = 8
 SHORTEST_RUN = 1024  # rows. With fewer, writing a program's share costs more than a full wave gains
@@ -126,9 +127,9 @@ class Narrow:
 
     def empty_saved(self, X: Operands, padded_rows: int) -> tuple[Tensor, Tensor | None]:
         """`attend`'s stats and results."""
-        rows, new = self.batch * self.counts.S * padded_rows, X.queries.new_empty
-        results = new(rows * self.sizes.padded_c) if self.stores_results else None
-        return new(2 * rows, dtype=torch.float32), results
+        rows = self.batch * self.counts.S * padded_rows
+        stats = X.queries.new_empty(2 * rows, dtype=torch.float32)
+        return stats, stats.new_empty(rows * self.sizes.padded_c) if self.stores_results else None
 
     def forward(self, x: Attention, out: Tensor | None, Y: DistanceTerms | None) -> Saved:
         X = self.packing.pack(x)

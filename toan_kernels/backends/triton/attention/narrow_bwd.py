@@ -37,9 +37,9 @@ from .narrow_fwd import (
 from .packing import load_queries, load_rows, load_support, row_units, support_units, tile
 
 SPAN = tl.constexpr(38)  # in float32's units two of dW differ by under 2^SPAN, up to 128 channels
-# Delta is also grad·result, which takes no product. But a stored result is rounded, and that
-# rounding outweighs the scores' gradient as a row's largest weight goes from here towards 1.
-PEAKED = tl.constexpr(0.5)
+# Delta is also grad·result, which takes no product. But that sum rounds otherwise than dW does, and
+# the difference outweighs the scores' gradient as a row's largest weight goes from here towards 1.
+PEAKED = tl.constexpr(0.99)
 SUM_BLOCK = tl.constexpr(1024)
 
 # The *terms* that the query kernel leaves for the key kernel, for each softmax and row.
@@ -136,7 +136,7 @@ def tomm_bwd_query_kernel(
             )
         else:
             aligned = load_rows(results, softmax * pitch + place, ROWS, A.padded_c, A)[0]
-            delta = tl.sum(aligned.to(tl.float32) * whole.to(tl.float32), 1)
+            delta = tl.sum(aligned * whole.to(tl.float32), 1)
 
         left = terms + softmax * TERMS * padded_rows + local
         if A.parts == 2:
