@@ -262,3 +262,12 @@ def test_numpy_scalars_count_as_numbers():
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         tk.tomm_distance(**Case("tomm_distance", channels=8).tensors() | change)
+
+
+@both_ops
+@pytest.mark.parametrize("channels", [16, 136])
+def test_saved_inputs_may_come_back_with_other_strides(fast, op, channels):
+    """As they do from `save_on_cpu`, where the kernels have read NCHW maps in place."""
+    case = Case(op, queries=1, ways=1, channels=channels)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        check(fast, case)
