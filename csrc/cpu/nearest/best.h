@@ -12,7 +12,7 @@ using Rank = std::uint64_t;  // the score above the index; 0 is "no match yet"
 
 constexpr std::uint32_t kSignBit = 0x80000000;
 constexpr Index kSmallK = 8;  // up to here the best are kept sorted, and beyond it in a heap
-constexpr Index kLargeK = 100;  // from here on, a radix sort is faster than emptying the heap
+constexpr Index kLargeK = 100;  // from here on, passes over all k are faster than the heap
 
 // The scores as integers of the same order. NaN is the greatest, as in torch.topk.
 INLINE Bits ordered(Vec scores) {
@@ -69,6 +69,40 @@ INLINE void keep_best(Rank* best, Index k, Rank rank) {
     rising = rising < next ? next : rising;
   }
   best[k - 1] = rising;
+}
+
+// Of distinct ranks, moves the nth lowest to ranks[nth], with the greater ones after it.
+inline void select_nth(Rank* ranks, Index count, Index nth) {
+  Range left{0, count};
+  for (std::uint64_t random = 1; left.size() > 1;) {
+    random = random * 6364136223846793005 + 1442695040888963407;  // Knuth's generator
+    const Index last = left.end - 1, chosen = left.begin + (random >> 24) % left.size();
+    const Rank pivot = ranks[chosen];
+    ranks[chosen] = ranks[last];
+    Index below = left.begin;
+    for (Index i = left.begin; i < last; ++i) {  // without a branch, which would be mispredicted
+      const Rank rank = ranks[i];
+      ranks[i] = ranks[below], ranks[below] = rank;
+      below += rank < pivot;
+    }
+    ranks[last] = ranks[below], ranks[below] = pivot;
+    if (below == nth) return;
+    left = below < nth ? Range{below + 1, left.end} : Range{left.begin, below};
+  }
+}
+
+// For a large k, in place of `keep_best`: takes in many ranks at once. The worst is still best[0],
+// but the others are no heap. `spare` has room for k + count.
+inline void keep_best_of_many(Rank* best, Index k, const Rank* ranks, Index count, Rank* spare) {
+  if (count == 0) return;
+  __builtin_memcpy(spare, ranks, count * sizeof(Rank));
+  for (Index i = 0; i < k; ++i) {
+    spare[count] = best[i];
+    count += best[i] != 0;
+  }
+  if (count >= k) select_nth(spare, count, count - k);
+  const Index kept = min(count, k);
+  __builtin_memcpy(best + k - kept, spare + count - kept, kept * sizeof(Rank));
 }
 
 // A radix sort by the bits from `lowest` on. It skips the bytes that all ranks share.

@@ -53,6 +53,8 @@ class DenseTile {
       Vec sums[kTileRows][kVectors] = {};
       Index j = 0;
       do {
+        // A few rows can't hide the time to fetch their keys, which usually follow each other.
+        if constexpr (kVectors == 1) prefetch(keys[first] + kTileRows * (2 * d + j));
         Vec rows[kVectors];
         UNROLL for (int v = 0; v < kVectors; ++v)
           rows[v] = load(panel + j * kTileColumns + v * kLanes);

@@ -1,6 +1,6 @@
-// The float32 score of a row and a key, which defines the result in all but short classes. Both
-// functions here round alike, so equal keys tie whichever of them scores each. A distance is summed
-// from differences, and so keeps its relative accuracy near zero.
+// The float32 score of a row and a key, which defines the result unless dense.h scores the call.
+// All functions here round alike, so equal keys tie whichever of them scores each. A distance is
+// summed from differences, and so keeps its relative accuracy near zero.
 #pragma once
 
 #include "core/simd.h"
@@ -29,6 +29,20 @@ INLINE Vec score_pairs(const float* const* queries, const float* const* keys, In
       UNROLL for (int i = 0; i < kAtOnce; ++i)
         add_to_score<kEuclidean>(some[i], load(queries[first + i] + j), load(keys[first + i] + j));
     UNROLL for (int i = 0; i < kAtOnce; ++i) sums[first + i] = some[i];
+  }
+  return sum_of_each(sums);
+}
+
+// The same for one query. It prefetches as many keys further on, which usually come next.
+template <bool kEuclidean>
+INLINE Vec score_keys(const float* query, const float* const* keys, Index d) {
+  Vec sums[kLanes] = {};
+  for (Index j = 0; j < d; j += kLanes) {
+    const Vec row = load(query + j);
+    UNROLL for (int i = 0; i < kLanes; ++i)
+      add_to_score<kEuclidean>(sums[i], row, load(keys[i] + j));
+    for (Index line = 0; line < kLanes * kLanes; line += kLine)
+      prefetch(keys[0] + kLanes * (2 * d + j) + line);
   }
   return sum_of_each(sums);
 }

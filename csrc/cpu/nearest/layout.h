@@ -87,6 +87,9 @@ struct Layout : Search {
     }
   }
 
+  // Tasks with other blocks of the same class update the same results, under this lock.
+  Index lock_of(Range tile, Index way) const { return tile.begin / kTile * ways + way; }
+
   // What to add to those places for another class.
   Index class_shift(Index way) const { return way * query_area * k; }
 };

@@ -3,43 +3,15 @@
 #pragma once
 
 #include "nearest/best.h"
-#include "nearest/dense.h"
+#include "nearest/dense_search.h"
 #include "nearest/exact.h"
-#include "nearest/layout.h"
+#include "nearest/segment.h"
 #include "nearest/widen.h"
-
-// The filter needs integer products that are faster than float32's.
-#if defined(__AVX512VNNI__) || (defined(__AVX2__) && !defined(__AVX512F__))
-#define TOAN_FILTER
-#include "nearest/filter.h"
-#endif
 
 namespace toan {
 namespace {
 
-constexpr Index kSegmentKeys = 1152;  // whose estimates for a tile are held at once
-constexpr Index kRunKeys = 48;        // that the exhaustive search takes past a tile's rows at once
-constexpr Index kFewRows = 8;         // for which encoding a key costs more than scoring it
-
-// Among fewer keys than this, the filter rules out too few to pay.
-inline Index fewest_filtered(Index k) {
-  return k <= kMostEstimatedK ? 2 * kTileRows * (k + 1) : 32 * k;
-}
-
-// Dense scores round in their own way, so a call takes them for all of its classes or for none.
-inline bool is_dense(const Layout& in) { return in.batch_keys < in.ways * fewest_filtered(in.k); }
-
-// The keys of one class in a block, or some of them, without those that are masked.
-struct Segment {
-  Index way;
-  Index first_key;           // `keys` count from here
-  Index first_index;         // the index that this key would have in a result
-  const std::int32_t* keys;  // in order
-  Index count;
-#ifdef TOAN_FILTER
-  EncodedKeys encoded{};  // with no groups if the segment is searched exhaustively
-#endif
-};
+constexpr Index kFewRows = 8;  // for which encoding a key costs more than scoring it
 
 template <bool kEuclidean>
 class Searcher {
@@ -52,9 +24,9 @@ class Searcher {
         keys_(arena.take<std::int32_t>(block_keys)),
         segments_(arena.take<Segment>(min(block_keys, in.ways + block_keys / kSegmentKeys + 1))),
         pairs_(arena.take<Pair>(kMostPairs)),
-        scores_(arena.take(max(kMostPairs, kRunKeys * kTile))),
+        scores_(arena.take(kMostPairs)),
         widened_(arena.take(widens_keys(in) ? block_keys * in.d : 0)),
-        dense_(is_dense(in) ? in.d : 0, arena)
+        dense_(in_, ranks, locks, block_keys, arena)
 #ifdef TOAN_FILTER
         ,
         filter_(in_, block_keys * 5 / 4 + 2 * kLanes, min(block_keys, kSegmentKeys), arena)
@@ -75,7 +47,7 @@ class Searcher {
       rows_ = {first, min(rows.end, first + kTile)};
       in_.find_places(rows_, places_);
       if (dense) {
-        search_densely(present);
+        dense_.search(rows_, places_, segments_, present);
         continue;
       }
 #ifdef TOAN_FILTER
@@ -103,7 +75,7 @@ class Searcher {
   Pair* const pairs_;
   float* const scores_;
   float* const widened_;
-  DenseTile dense_;
+  DenseSearcher<kEuclidean> dense_;
 #ifdef TOAN_FILTER
   Filter filter_;
 #endif
@@ -124,9 +96,9 @@ class Searcher {
       for (Index key = here.begin; key < here.end; ++key)
         if (in_.present(key)) keys[count++] = key - block.begin;
       for (Index i = 0, parts = ceil_div(count, kSegmentKeys); i < parts; ++i) {
-        const Range part = part_of(count, parts, i);
+        const Range part = parts == 1 ? Range{0, count} : part_of(count, parts, i);  // it divides
         segments_[segment_count_++] = {way, block.begin, block.begin - all.begin, keys + part.begin,
-                                       part.size()};
+                                       part.size(), here.size() < all.size()};
       }
       present += count;
     }
@@ -155,14 +127,9 @@ class Searcher {
 
   Rank* class_ranks(const Segment& segment) const { return ranks_ + in_.class_shift(segment.way); }
 
-  // Tasks with other blocks of the same class update the same ranks.
-  Index lock_of(const Segment& segment) const {
-    return rows_.begin / kTile * in_.ways + segment.way;
-  }
-
   void read_floors(const Segment& segment) {
     const Rank* ranks = class_ranks(segment);
-    const Locked locked(locks_, lock_of(segment));
+    const Locked locked(locks_, in_.lock_of(rows_, segment.way));
     for (Index row = 0; row < rows_.size(); ++row) floors_[row] = score_of(ranks[places_[row]]);
   }
 
@@ -175,57 +142,10 @@ class Searcher {
     const Pair* const pairs = pairs_;
     float* const scores = scores_;
     for (Index i = 0; i < count; i += kLanes) store(scores + i, Vec(ordered(load(scores + i))));
-    const Locked locked(locks_, lock_of(segment));
+    const Locked locked(locks_, in_.lock_of(rows_, segment.way));
     for (Index i = 0; i < count; ++i) {
       const Rank rank = rank_of(bits_of(scores + i), first_index + keys[pairs[i].key]);
       keep_best(ranks + places_[pairs[i].row], k, rank);
-    }
-  }
-
-  // Offers every score of the tile with the `present` keys of all segments, which lie in a row.
-  __attribute__((noinline)) void search_densely(Index present) {
-    dense_.load_rows(in_, rows_);
-    const Segment* segment = segments_;
-    for (Index first = 0; first < present; first += kRunKeys) {
-      const Range run{first, min(present, first + kRunKeys)};
-      const float* keys[kRunKeys];
-      for (Index i = 0; i < kRunKeys; ++i)
-        keys[i] = in_.key_at(segment->first_key + keys_[min(first + i, run.end - 1)]);
-      dense_.score<kEuclidean>(keys, round_up(run.size(), kTileRows), scores_);
-      for (Index next = run.begin; next < run.end;) {
-        const Index segment_end = segment->keys + segment->count - keys_;
-        const Range part{next, min(run.end, segment_end)};
-        offer_all(*segment, part, scores_ + (next - first) * kTile);
-        next = part.end;
-        if (next == segment_end) ++segment;
-      }
-    }
-  }
-
-  // Takes the scores [keys, kTile] of some of `keys_` into the rows' best.
-  INLINE void offer_all(const Segment& segment, Range keys, float* scores) {
-    Rank* const ranks = class_ranks(segment);
-    const Index k = in_.k, rows = rows_.size(), first_index = segment.first_index;
-    const std::int32_t* const indices = keys_ + keys.begin;
-    for (Index key = 0; key < keys.size(); ++key)
-      for (float* x = scores + key * kTile; x < scores + key * kTile + rows; x += kLanes)
-        store(x, Vec(ordered(load(x))));
-    auto rank_at = [=](Index key, Index row) INLINED {
-      return rank_of(bits_of(scores + key * kTile + row), first_index + indices[key]);
-    };
-    const Locked locked(locks_, lock_of(segment));
-    if (k > kSmallK) {  // one row's heap at a time, which then stays in the cache
-      for (Index row = 0; row < rows; ++row)
-        for (Index key = 0; key < keys.size(); ++key)
-          keep_best(ranks + places_[row], k, rank_at(key, row));
-      return;
-    }
-    for (Index key = 0; key < keys.size(); ++key) {
-      auto offer_rows = [&](Index k) INLINED {
-        for (Index row = 0; row < rows; ++row)
-          keep_best(ranks + places_[row], k, rank_at(key, row));
-      };
-      k == 1 ? offer_rows(1) : offer_rows(k);  // the first compiles to one maximum
     }
   }
 
@@ -290,7 +210,7 @@ class Searcher {
       bool offered = false;
       for (Index i = 0; i < row_count; i += kGridRows) {
         const Index grid_rows = min(kGridRows, row_count - i);
-        if (grid_rows == 1 && (i > 0 || widens_keys(call_))) {  // the keys are in the cache
+        if (grid_rows == 1) {
           count = search_run_by_one(run, keys, rows[i], count);
         } else {
           count = i == 0 ? search_run<true>(run, keys, rows + i, grid_rows, count)
@@ -341,10 +261,9 @@ class Searcher {
 
   // The same for a single row, of whose grids three quarters would be wasted.
   Index search_run_by_one(Range run, const float* const* keys, Index row, Index count) {
-    const float* queries[kLanes];
-    for (const float*& query : queries) query = in_.query_at(rows_.begin + row);
+    const float* query = in_.query_at(rows_.begin + row);
     for (Index first = 0; first < run.size(); first += kLanes) {
-      const Vec scores = score_pairs<kEuclidean>(queries, keys + first, in_.d);
+      const Vec scores = score_keys<kEuclidean>(query, keys + first, in_.d);
       const std::uint64_t real_lanes = first_bits(min(kLanes, run.size() - first));
       for_set_bits(lanes_not_below(scores, splat(floors_[row])) & real_lanes, [&](Index lane) {
         pairs_[count] = pair_of(row, run.begin + first + lane);
