@@ -131,12 +131,16 @@ class Wide:
         self.plan_groups(split)
         self.plan_laying(x)
         self.plan_windows(x)
-        # Saved weights would show which of them dropout keeps, and take twice the memory.
+        # The backward pass makes the weights again if they exceed a window, or if dropout would
+        # have it save two tensors of that size.
         self.saves = differentiated and not distance and len(self.windows) == 1 and x.seed is None
 
     def plan_groups(self, split: bool) -> None:
-        """A product takes a class's keys, and dquery's takes an episode's. It takes fewer where
-        only the device knows a class's shots, and in float32 where its sums would be too long."""
+        """Sets M, a support's padded keys, and K, the keys in a group that one product sums over.
+
+        A group is a class, and for dquery (`dlogits_K`) an episode. It is smaller where only the
+        device knows a class's shots, and in float32 where the sums would be too long.
+        """
         N = self.counts
         cut = split and N.m > MOST_TERMS
         multiple = LONG_GROUP if cut else KEY_MULTIPLE.value
@@ -161,9 +165,9 @@ class Wide:
             self.tiles[:2] = tiles(rows, 1), tiles(keys, 1)
         else:  # a tensor that is laid out already is read in place
             whole = x.key_mask is None and N.m == self.M
-            unpadded = A.d == A.padded_d, whole and A.d == A.padded_d, whole and A.c == A.padded_c
+            fits = A.d == A.padded_d, whole and A.d == A.padded_d, whole and A.c == A.padded_c
             for i, channels_first in enumerate(self.layout.channels_first):
-                if unpadded[i] and not channels_first:
+                if fits[i] and not channels_first:
                     self.tiles[i] = 0
         self.lay = Launch(tomm_lay_kernel, sum(self.tiles), x.query.device)
         self.lay_right = Launch(tomm_lay_kernel, sum(self.right_tiles), x.query.device)
