@@ -37,7 +37,7 @@ def test_outliers(case, dtype):
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)
-@pytest.mark.parametrize("shift", [torch.relu, lambda x: x + 2], ids=["relu", "offset"])
+@pytest.mark.parametrize("shift", [torch.relu, lambda x: x + 10], ids=["relu", "offset"])
 def test_features_with_a_common_mean(dtype, shift):
     """The keys' mean multiplies whatever a row of the logits' gradient fails to cancel."""
     case = Case("tomm", queries=1, ways=1, shots=1, key_size=(16, 16))

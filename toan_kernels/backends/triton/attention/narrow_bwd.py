@@ -37,9 +37,8 @@ from .narrow_fwd import (
 from .packing import load_queries, load_rows, load_support, row_units, support_units, tile
 
 SPAN = tl.constexpr(38)  # in float32's units two of dW differ by under 2^SPAN, up to 128 channels
-# Delta is also grad·result, which takes no product. But that sum rounds otherwise than dW does, and
-# the difference outweighs the scores' gradient as a row's largest weight goes from here towards 1.
-PEAKED = tl.constexpr(0.99)
+PEAKED, COMMON = tl.constexpr(0.99), tl.constexpr(0.7)  # see `gives_delta`
+SAMPLED_VALUES = tl.constexpr(16)
 SUM_BLOCK = tl.constexpr(1024)
 
 # The *terms* that the query kernel leaves for the key kernel, for each softmax and row.
@@ -75,6 +74,20 @@ def weights_and_gradient(
     weights = tl.exp2(exponents if shift is None else exponents + shift)
     keys = start + tl.arange(0, KEYS)
     return weights, drop(X, dweights, rows[:, None], support, keys[None, :], N), key
+
+
+@triton.jit
+def gives_delta(X, results, largest, support, N, A: tl.constexpr):
+    """Whether grad·result, which takes no product, is close enough to delta for these rows.
+
+    It rounds otherwise than dW does. The difference outweighs the scores' gradient where one key
+    has nearly all the weight, and where the values are mostly a common mean, which shows as results
+    that are nearly as large as the values.
+    """
+    values = load_support(X, support, 0, N, SAMPLED_VALUES, A)[1][0].to(tl.float32)
+    of_a_value = tl.sum(values * values) / SAMPLED_VALUES
+    of_a_result = tl.sum(results * results) / results.shape[0]
+    return (tl.max(largest) < PEAKED) & (of_a_result < of_a_value * COMMON)
 
 
 @triton.jit
@@ -126,17 +139,15 @@ def tomm_bwd_query_kernel(
         saved = stats + softmax * 2 * pitch + place + tl.arange(0, ROWS)
         highest, largest = tl.load(saved), tl.load(saved + pitch)
 
-        if results is None:  # noqa: SIM114 (the first test is the compiler's)
-            delta = largest * weighted_sum(
-                X, query, dout, highest, rates, rows, softmax, span, N, KEYS, A
-            )
-        elif tl.max(largest) > PEAKED:
-            delta = largest * weighted_sum(
-                X, query, dout, highest, rates, rows, softmax, span, N, KEYS, A
-            )
-        else:
+        delta, known = tl.zeros((ROWS,), tl.float32), False
+        if results is not None:
             aligned = load_rows(results, softmax * pitch + place, ROWS, A.padded_c, A)[0]
             delta = tl.sum(aligned * whole.to(tl.float32), 1)
+            known = gives_delta(X, aligned, largest, softmax, N, A)
+        if not known:
+            delta = largest * weighted_sum(
+                X, query, dout, highest, rates, rows, softmax, span, N, KEYS, A
+            )
 
         left = terms + softmax * TERMS * padded_rows + local
         if A.parts == 2:
