@@ -34,6 +34,7 @@ ESSENTIAL = {
     "test_graph_replay": BFLOAT16,
     "test_tensors_on_another_device": BFLOAT16,
     "test_mask_and_dropout[*-per-shot": BFLOAT16,
+    "test_mask_and_dropout[*-one-shot": BFLOAT16,
     "test_mask_and_dropout[*-wide": BFLOAT16,
     "test_tile_remainders[*-tomm-640-channels]": BFLOAT16,
     "test_full_sizes[*-tomm_distance-5-shot]": BFLOAT16,

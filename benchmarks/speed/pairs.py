@@ -49,13 +49,6 @@ class PairsStep(Work):
         return f"Pairs step, bitomm, {WAYS * IMAGES_A_CLASS} {self.size} images"
 
     def _step(self, setup: Setup, model: FewShotModel, encode: Encode, all_pairs: AllPairs) -> Run:
-        sampler = _sampler(setup)
-        settings = Settings(recipe="pairs", ways=sampler.ways, queries=sampler.queries, clip=0)
-        torch.manual_seed(0)  # for the objective's classifier
-        step = TrainStep(model, sampler, settings, Processes())
-        stage = step.stages[SIZES.index(self.size)]
-        objective = stage.objective.train()
-        optimizer = step.learners[objective].optimizer
         seen = {}
 
         def watched(maps: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,7 +56,14 @@ class PairsStep(Work):
             seen["logits"] = logits.detach()
             return logits, summaries
 
-        model.encoder.forward, model.all_pairs = encode, watched
+        model.encoder.forward, model.all_pairs = encode, watched  # before the step binds them
+        sampler = _sampler(setup)
+        settings = Settings(recipe="pairs", ways=sampler.ways, queries=sampler.queries, clip=0)
+        torch.manual_seed(0)  # for the objective's classifier
+        step = TrainStep(model, sampler, settings, Processes())
+        stage = step.stages[SIZES.index(self.size)]
+        objective = stage.objective.train()
+        optimizer = step.learners[objective].optimizer
 
         def run() -> list[Tensor]:
             objective.zero_grad()

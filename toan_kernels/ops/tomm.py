@@ -44,7 +44,7 @@ def tomm(
         key_mask: bool, like `key` without its channels. True takes part, and a shot with
             no key left counts as absent.
         dropout_p: the share of attention weights that are dropped, in eval mode too.
-        backend: "auto", "triton", "cpu", "torch" or "reference".
+        backend: "auto", "cuda", "triton", "cpu", "torch" or "reference".
 
     Returns:
         The prototypes […, P, C, c, h, w], channels innermost.
