@@ -22,7 +22,7 @@ from toan_kernels import private
 from toan_kernels.backends import first_use, select
 from toan_kernels.backends.first_use import gpu
 from toan_kernels.backends.triton import launch
-from toan_kernels.backends.triton.inference import encoder, metric
+from toan_kernels.backends.triton.inference import encoder, metric, stem
 
 from ..cuda_kernel.stand_in import standing_in
 from ..kernels.test_plans import count_calls, no_launches  # noqa: F401
@@ -54,6 +54,7 @@ def new_plans():
 
 def on_triton(name="toan", **options):
     model = small(name, backend="triton", **options)
+    model.encoder.normalise_by((0.4, 0.5, 0.7), (0.4, 0.5, 0.6))
     if name == "bitomm":  # which starts with neutral layers
         for parameter in [*model.refine.parameters(), *model.norm.parameters(), model.weigh.weight]:
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
@@ -130,6 +131,15 @@ def test_parts_blocks_and_two_steps_change_nothing(name, monkeypatch):
     monkeypatch.setattr(encoder, "PIXELS", 23**2)
     monkeypatch.setattr(blocks, f"{'GPU' if query.is_cuda else 'CPU'}_BLOCK", 2 * 64 * 16)
     assert error(model(support, None, query), expected) < BOUND
+
+
+@pytest.mark.parametrize(("name", "size"), [("protonet", 21), ("dn4", 11)])
+def test_the_stem_in_one_product_equals_its_layers(name, size, monkeypatch):
+    monkeypatch.setattr(stem, "takes_one_product", lambda arch: True)
+    model = on_triton(name, image_size=size)
+    images = episode(model, queries=2)[1]
+    features = model.encode(images.to(DEVICE))
+    assert error(features.cpu(), exact(model).encode(images)) < BOUND
 
 
 @pytest.mark.parametrize("gain", [1e6, 1e-6])

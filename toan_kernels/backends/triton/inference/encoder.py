@@ -55,9 +55,11 @@ class Encoder(EncoderStep, CheckedStep):
         side = sides_of(blocks, size)[0]
         self.stem = Launcher(stem.stem_kernel, self.device)
         self.stem_job = Job(first.layer, STEM, 16, self.scaled, rounded=True)
-        self.stem_constants = size, first.padding, side, first.slope
+        gpu = launch.describe(self.device)
+        one_product = stem.takes_one_product(gpu.arch)
+        self.stem_constants = size, first.padding, side, first.slope, one_product
         self.stem_side, self.stem_tiles = side, launch.cdiv(side * side, stem.ROWS.value)
-        self.stem_programs = launch.describe(self.device).sms * stem.PER_SM
+        self.stem_programs = gpu.sms * stem.PER_SM
 
         self.convs = []
         for block in others[:-1]:
