@@ -1,7 +1,7 @@
 """Plans for `nearest`: which of the two searches a call takes, and with what tiles.
 
-The tiles are those that were fastest on an H100, and fit every supported GPU. No kernel is compiled
-for a number of rows, keys or classes.
+The tiles start from those that were fastest on an H100, and fit every supported GPU. No kernel is
+compiled for a number of rows, keys or classes.
 """
 
 import torch
@@ -97,13 +97,17 @@ class DotSearch(NearestPlan):
         parts = 2 if x.query.dtype == torch.float32 else 1
         padded, width = (16 * cdiv(d, 16),) * 2 if d <= HELD_CHANNELS else _in_steps(d)
         super().__init__(x, differentiated, NearestSizes(d, padded, parts, width, x.k, False), 32)
-        # Longer lists leave no registers for as many rows. Nor do wider float32 queries, or any
-        # where the tensor cores aren't Hopper's, which read them from shared memory.
-        roomy = parts == 1 or (padded <= 96 and launch.describe(x.query.device).arch == 90)
-        self.rows = ROWS if x.k <= 4 and roomy else ROWS // 2
+        # Four warps have registers for ROWS rows only with short lists and narrow queries. Hopper's
+        # tensor cores leave more, since they read the queries from shared memory.
+        arch = launch.describe(x.query.device).arch
+        widest = HELD_CHANNELS if parts == 1 else 96 if arch == 90 else 0
+        self.rows = ROWS if x.k <= 4 and padded <= widest else ROWS // 2
+        options = {"num_warps": 4, "num_stages": 2 if parts == 2 else 3}
+        if d > HELD_CHANNELS:  # these tiles were not timed. They were chosen not to spill
+            self.rows = ROWS if arch == 90 else ROWS // 2
+            options |= {"num_warps": 8 if parts == 1 or arch in (90, 100) else 4, "maxnreg": 255}
         programs = batch * x.ways * cdiv(queries * n, self.rows)
-        stages = 2 if parts == 2 else 3
-        self.kernel = Launch(nearest_dot_kernel, programs, x.query.device, num_stages=stages)
+        self.kernel = Launch(nearest_dot_kernel, programs, x.query.device, **options)
 
     def search(self, x: Search, values: Tensor, indices: Tensor) -> None:
         query, key = self.operands(x, measured=False)
