@@ -13,6 +13,7 @@ TYPES = {
 TYPES |= {"pred": np.dtype(bool), "f32": np.dtype("f4"), "f64": np.dtype("f8")}
 NARROW_FLOATS = {"f16": "u2", "bf16": "u2", "f16x2": "u4", "bf16x2": "u4", "tf32": "u4"}
 TYPES |= {kind: np.dtype(code) for kind, code in NARROW_FLOATS.items()}
+TYPES["s16x2"] = np.dtype("u4")
 
 # The unsigned type that holds each type's bits.
 BITS = {kind: np.dtype(f"u{dtype.itemsize}") for kind, dtype in TYPES.items()}
@@ -22,10 +23,10 @@ TF32_BITS = 0xFFFFE000  # tensor cores ignore the last 13 bits of a float32
 
 
 def decode(bits, kind):
-    if kind not in NARROW_FLOATS:
-        return bits.view(TYPES[kind])
     if kind.endswith("x2"):
         return decode(np.ascontiguousarray(bits)[..., None].view("u2"), kind[:-2])
+    if kind not in NARROW_FLOATS:
+        return bits.view(TYPES[kind])
     if kind == "f16":
         return bits.view("f2").astype("f4")
     return (bits.astype("u4") << 16 if kind == "bf16" else bits & TF32_BITS).view("f4")
@@ -33,10 +34,10 @@ def decode(bits, kind):
 
 def encode(values, kind):
     """Rounds to the nearest value: ties go to even, and in TF32 away from zero."""
-    if kind not in NARROW_FLOATS:
-        return values.astype(TYPES[kind], copy=False).view(BITS[kind])
     if kind.endswith("x2"):
         return np.ascontiguousarray(encode(values, kind[:-2])).view("u4")[..., 0]
+    if kind not in NARROW_FLOATS:
+        return values.astype(TYPES[kind], copy=False).view(BITS[kind])
     if kind == "f16":
         return values.astype("f2").view("u2")
     bits = np.where(np.isnan(values), np.nan, values).astype("f4").view("u4")

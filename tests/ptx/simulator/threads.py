@@ -67,7 +67,8 @@ class Threads:
 
     def set(self, register, values, kind):
         bits = encode(values, kind)
-        self.set_bits(register, decode(bits, kind) if kind[0] == "s" else bits)
+        extends = kind[0] == "s" and not kind.endswith("x2")
+        self.set_bits(register, decode(bits, kind) if extends else bits)
 
     def address(self, operand):
         base, offset = operand
