@@ -7,12 +7,12 @@ import torch
 
 from tests.kernels.accuracy import Target, assert_same_bits, check, differentiate, relative_error
 from tests.kernels.cases import STANDARD, Case
+from tests.kernels.tf32 import ProductsInTf32, to_tf32
 from toan_kernels.backends.plan import forget_plans
 from toan_kernels.backends.triton import launch
 from toan_kernels.backends.triton.gpbp import GpbpPlan
 from toan_kernels.backends.triton.gpbp_bwd_rolled import RolledInputs, RolledTaps
 from toan_kernels.backends.triton.gpbp_bwd_tiled import TiledInputs, TiledTaps
-from toan_kernels.backends.triton.samples import counts_of, output_gradient, sample
 from toan_kernels.backends.triton.tables import shipped
 from toan_kernels.backends.triton.workloads import PAPER, inputs
 
@@ -148,12 +148,54 @@ def test_a_heavy_tailed_gradient(case):
     assert_as_exact_as_at_scale_one(case, case.tensors(), loss)
 
 
-def test_a_query_keeps_its_digits_beside_one_200_times_as_large():
-    tensors = TF32.place(replace(SMALL, biases=(), conv_bias=False).tensors())
-    tensors["prototypes"][0] *= 200
-    tensors["query"][0] *= 200
-    truth = SMALL("reference", **{name: x.double() for name, x in tensors.items()})
-    assert relative_error(SMALL("triton", **tensors)[1], truth[1]) < 1e-3
+def uneven(case, sizes):
+    """A query of each size, each with a class of each size."""
+    tensors = replace(case, queries=len(sizes), ways=len(sizes), conv_bias=False).tensors()
+    sizes = torch.tensor(sizes).view(-1, 1, 1, 1)
+    tensors["prototypes"] *= sizes
+    tensors["query"] *= sizes
+    return TF32.place(tensors)
+
+
+def worst_error(got, truth):
+    """The largest relative error of any one map."""
+    got, truth = got.double().flatten(-3), truth.flatten(-3)
+    return ((got - truth).norm(dim=-1) / truth.norm(dim=-1)).max()
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.parametrize("bias", [0, 1e-6, 1])
+def test_a_result_keeps_its_digits_beside_maps_of_any_size(case, bias):
+    tensors = uneven(case, [1e-6, 1, 1e6])
+    tensors["u_bias"] *= bias
+    tensors["v_bias"] *= bias
+    truth = case("reference", **{name: x.double() for name, x in tensors.items()})
+    with ProductsInTf32():
+        plain = case("reference", **{name: to_tf32(x) for name, x in tensors.items()})
+    assert worst_error(case("triton", **tensors), truth) < 2 * worst_error(plain, truth)
+
+
+@each_case
+def test_a_result_has_the_same_bits_alone(case):
+    tensors = uneven(case, [1e-6, 1e6])
+    alone = dict(prototypes=tensors["prototypes"][:1, :1], query=tensors["query"][:1])
+    assert torch.equal(case("triton", **tensors | alone), case("triton", **tensors)[:1, :1])
+
+
+@pytest.mark.parametrize(("name", "ratio"), [("standard", 1e3), ("padded", 1e6)])
+def test_gradients_keep_their_digits_beside_a_larger_query(name, ratio):
+    case = CASES[name]
+    tensors = TF32.place(case.tensors())
+    tensors["prototypes"][0] *= ratio
+    tensors["query"][0] *= ratio
+    truth = differentiate(case, "reference", {n: x.double() for n, x in tensors.items()})
+    got = differentiate(case, "triton", tensors)
+    for gradient in ("dprototypes", "dquery"):
+        assert relative_error(got[gradient][1], truth[gradient][1]) < 1e-3, gradient
+
+
+def test_large_features_under_a_projection_of_zeros():
+    check(TF32, SMALL, scaled(SMALL, query=1e6, v=0, v_bias=0))
 
 
 @pytest.mark.parametrize("zeros", ["prototypes", "prototypes u_bias", "v v_bias", "conv_weight"])
@@ -183,10 +225,11 @@ def test_a_value_that_is_not_finite_shows_in_its_query_alone(case, where, bad):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_a_bias_of_minus_infinity_closes_its_channel():
-    tensors = SMALL.tensors()
+@pytest.mark.parametrize(("target", "size"), [(HALF, 1), (TF32, 1), (TF32, 1e12)], ids=str)
+def test_a_bias_of_minus_infinity_closes_its_channel(target, size):
+    tensors = scaled(SMALL, prototypes=size)
     tensors["u_bias"][3] = -torch.inf
-    check(HALF, SMALL, tensors, wanted=())
+    check(target, SMALL, tensors, wanted=())
 
 
 def test_a_channels_last_weight_gives_the_same_bits():
@@ -195,18 +238,3 @@ def test_a_channels_last_weight_gives_the_same_bits():
     got = differentiate(SMALL, "triton", tensors | dict(conv_weight=weight))
     assert got["dconv_weight"].stride() == weight.stride()
     assert_same_bits(got, differentiate(SMALL, "triton", tensors))
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_the_backward_pass_needs_nothing_saved(dtype):
-    shapes = inputs(
-        "gpbp",
-        replace(PAPER, queries=1, ways=2, side=4, channels=16, groups=1, bilinear_dim=128),
-        dtype,
-    )
-    x = sample("gpbp", shapes, counts_of(shapes), torch.device(DEVICE))
-    plan = GpbpPlan(x, True)
-    out, saved = plan.forward(x)
-    grad = output_gradient(out)
-    alone = GpbpPlan(x, True).backward(x, (), grad)
-    assert all(map(torch.equal, alone, plan.backward(x, saved, grad)))

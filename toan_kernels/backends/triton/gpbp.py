@@ -1,4 +1,4 @@
-"""The plan of `gpbp`. Its backward pass makes Z again, from the forward pass's operands."""
+"""The plan of `gpbp`. Its backward pass makes Z again, from operands of its own."""
 
 import torch
 from torch import Tensor
@@ -8,13 +8,13 @@ from toan_kernels.inputs import Relation
 
 from .gpbp_bwd import Backward
 from .gpbp_fwd import gpbp_fwd_kernel, relate_launch, tile_step
-from .gpbp_operands import Operands, Packing
+from .gpbp_operands import Packing
 from .gpbp_tiles import gpbp_sizes, gpbp_tiling
 from .launch import TritonPlan, cdiv
 
 
 class GpbpPlan(TritonPlan[Relation]):
-    """`backward` also runs with nothing saved, as in a traced graph or after another back end."""
+    """It saves nothing, so `backward` may also follow another back end's forward pass."""
 
     def __init__(self, x: Relation, differentiated: bool) -> None:
         super().__init__(x, differentiated)
@@ -40,11 +40,10 @@ class GpbpPlan(TritonPlan[Relation]):
     def forward(self, x: Relation) -> tuple[Tensor, Saved]:
         operands, out = self.packing.operands(*x), x.prototypes.new_empty(self.shape)
         self.relate(operands, x.bilinear.conv_bias, out, *self.sizes)
-        return out, tuple(operands)
+        return out, ()
 
     def backward(self, x: Relation, saved: Saved, grad: Tensor) -> Gradients:
-        operands = Operands(*saved) if saved else self.packing.operands(*x)
-        return self.gradients(x, operands, grad, self.packing.units(operands, grad))
+        return self.gradients(x, grad)
 
 
 def with_weight(x: Relation, conv_weight: Tensor) -> Relation:

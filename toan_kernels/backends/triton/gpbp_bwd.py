@@ -19,21 +19,10 @@ from torch import Tensor
 from toan_kernels.inputs import Relation
 
 from . import launch
+from .gpbp_bwd_operands import DBIAS, DPROJECTION, DTAPS, SCALE, BackwardPacking, times
 from .gpbp_bwd_rolled import COLUMNS, RolledInputs, RolledTaps, can_roll
 from .gpbp_bwd_tiled import TiledInputs, TiledTaps
-from .gpbp_operands import (
-    DBIAS,
-    DPROJECTION,
-    DTAPS,
-    OUTPUTS,
-    SCALE,
-    Operands,
-    channels_a_step,
-    projection_rows,
-    tap_strides,
-    tap_tile,
-    times,
-)
+from .gpbp_operands import OUTPUTS, channels_a_step, projection_rows, tap_strides, tap_tile
 from .gpbp_tiles import GpbpSizes
 from .launch import Launch, cdiv
 from .tiles import load, locate, steps, store
@@ -116,6 +105,7 @@ class Backward:
 
     def __init__(self, x: Relation, G: GpbpSizes) -> None:
         device, self.G = x.prototypes.device, G
+        self.packing = BackwardPacking(x.bilinear, G)
         self.pairs = x.prototypes.shape[:3].numel()
         self.pitch = cdiv(self.pairs * G.line, COLUMNS.value) * COLUMNS.value + PAD_COLUMNS.value
         self.bias_shares = self.pitch // PAD_COLUMNS.value
@@ -135,11 +125,10 @@ class Backward:
         self.block = channels_a_step(x.bilinear, 1)
         self.sum_weights = Launch(gpbp_sum_weights_kernel, cdiv(G.m, self.block), device)
 
-    def __call__(
-        self, x: Relation, operands: Operands, grad: Tensor, units: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
+    def __call__(self, x: Relation, grad: Tensor) -> tuple[Tensor | None, ...]:
         """The gradients of prototypes, features, u, v, their biases, and the conv's two tensors."""
         G, b = self.G, x.bilinear
+        operands, units = self.packing.operands_and_units(x, grad)
         dtaps = dbias = None
         if G.o:
             lines = operands.u.new_empty((G.h, self.pitch, G.o))

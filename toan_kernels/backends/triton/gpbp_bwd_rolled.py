@@ -17,7 +17,8 @@ from torch import Tensor
 from toan_kernels.inputs import Relation
 
 from . import launch
-from .gpbp_operands import DFEATURES, Operands, gains_of, times
+from .gpbp_bwd_operands import DFEATURES, gains_of, times
+from .gpbp_operands import Operands
 from .gpbp_packed import ASSEMBLY, gate, narrow, narrow_relu
 from .gpbp_tiles import STANDARD_RELATIONS, GpbpSizes, whole_rows
 from .launch import Launch, cdiv
@@ -129,7 +130,7 @@ def gpbp_roll_inputs_kernel(
             both = tl.reshape(tl.dot(tl.trans(beside(da, db)), uv), (2 * COLUMNS, 2, GROUP))
             by_u, by_v = tl.split(tl.permute(both, (0, 2, 1)))
             sides = tl.where(stacked[:, None] < COLUMNS, by_u, by_v)
-            if x.exponents is not None:
+            if x.gains is not None:
                 sides *= SHRINK
             start = dfeatures + ((index * tiles + tile) * G.h + y) * (2 * COLUMNS * GROUP)
             store_in_place(start, sides.to(TYPE))

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from toan_kernels.inputs import Relation
 
-from .gpbp_operands import DFEATURES, SCALE, Operands, gains_of, times
+from .gpbp_bwd_operands import DFEATURES, SCALE, gains_of, times
+from .gpbp_operands import Operands
 from .gpbp_tiles import (
     GpbpSizes,
     activate,
@@ -140,9 +141,8 @@ def gpbp_bwd_kernel(
                     a = activate(dot(u, tl.trans(left_tile), zeros, G.products), gains[0], u_bias)
                     b = activate(dot(v, tl.trans(right_tile), zeros, G.products), gains[1], v_bias)
                 else:
-                    a, b = factors(
-                        x, gains, x.prototypes + pairs, x.query + queries, live, index, G, True
-                    )
+                    lefts, rights = x.prototypes + pairs, x.query + queries
+                    a, b = factors(x, gains, (1.0, 1.0), lefts, rights, live, index, G, True)
                 da, db = tl.where(a <= 0, 0.0, dz * b), tl.where(b <= 0, 0.0, dz * a)
                 dleft, du, du_bias = through_projection(
                     da, left_tile, u, dleft, du, du_bias, units, G
@@ -194,7 +194,7 @@ def gpbp_bwd_conv_kernel(x, lines, pitch, dtaps, P, C, splits, G: tl.constexpr):
         position, inside = input_position(y, place, p < P, ky, G)
         left = x.prototypes + (pair * (G.h * G.w) + position) * G.c
         right = x.query + (p * (G.h * G.w) + position) * G.c
-        a, b = factors(x, gains, left, right, inside, index, G, True)
+        a, b = factors(x, gains, (1.0, 1.0), left, right, inside, index, G, True)
         z = (a * b).to(x.query.dtype.element_ty)  # [block_m, rows]
         # Z isn't 0 in the padding, but the gradient that it meets there is read as 0.
         grads = gradient_rows(lines, pitch, pair, y, place, G)

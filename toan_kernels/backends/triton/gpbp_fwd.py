@@ -17,7 +17,7 @@ import triton.language as tl
 
 from toan_kernels.inputs import Bilinear
 
-from .gpbp_operands import gains_of, unscaled_result
+from .gpbp_operands import ones_of, unscaled_result
 from .gpbp_packed import narrow_relu
 from .gpbp_tiles import (
     GpbpSizes,
@@ -66,7 +66,7 @@ def convolve(x, maps, y, place, live, first, span_blocks, RING: tl.constexpr, G:
     """The conv of Z for block_o outputs from `first`, before its bias."""
     TYPE: tl.constexpr = x.taps.dtype.element_ty
     zeros = tl.full((G.block_rows, G.block_o), 0.0, tl.float32)
-    sums = zeros, zeros, zeros
+    sums, ones = (zeros, zeros, zeros), ones_of(x, maps)
     if G.standard:
         # A group's features are loaded once. Ones follow them, so the projection adds the bias.
         column = tl.arange(0, 2 * G.group_c)[None, :]
@@ -77,11 +77,11 @@ def convolve(x, maps, y, place, live, first, span_blocks, RING: tl.constexpr, G:
             group, ky = step // 3, step % 3
             ahead = ky * G.w * G.c + group * G.group_c
             if RING == 0:
-                left_tile = tl.load(lefts + ahead, is_feature, other=1.0)
+                left_tile = tl.load(lefts + ahead, is_feature, other=ones[0])
             else:
                 wrapped, _ = feature_rows(x, maps, (y + ky) * G.w + place, RING, G)
                 left_tile = tl.load(wrapped[:, None] + group * G.group_c + column, is_feature, 1.0)
-            right_tile = tl.load(rights + ahead, is_feature, other=1.0)
+            right_tile = tl.load(rights + ahead, is_feature, other=ones[1])
             for block in steps(0, span_blocks, 1):
                 m = (group * span_blocks + block) * G.block_m + tl.arange(0, G.block_m)
                 u = tl.load(x.affine + whole_rows(m, 2 * G.group_c))
@@ -90,12 +90,11 @@ def convolve(x, maps, y, place, live, first, span_blocks, RING: tl.constexpr, G:
                 b = narrow_relu(tl.dot(right_tile, tl.trans(v)), TYPE)
                 sums = add_kernel_row(a * b, x, ky, m, tl.full(m.shape, 1, tl.int1), first, sums, G)
     else:
-        gains = gains_of(x)
         for step in range(3 * G.blocks):  # one flat loop, so that loads run ahead throughout
             ky, index = step // G.blocks, step % G.blocks
             position, inside = input_position(y, place, live, ky, G)
             left, right = feature_rows(x, maps, position, RING, G)
-            a, b = factors(x, gains, left, right, inside, index, G, False)
+            a, b = factors(x, (1.0, 1.0), ones, left, right, inside, index, G, False)
             z = (a * b).to(TYPE)  # [rows, block_m]
             if G.padding != 0:
                 z = tl.where(inside[:, None], z, 0.0)
@@ -114,18 +113,20 @@ def relate(x, bias, out, maps, y, place, live, span_blocks, RING: tl.constexpr, 
     `span_blocks` is G's. As a constant it gets its loop unrolled, at 219 registers.
     """
     if G.o == 0:
-        gains = gains_of(x)
+        ones = ones_of(x, maps)
         left, right = feature_rows(x, maps, y * G.w + place, RING, G)
         results = out + ((maps[2].to(tl.int64) * G.h + y) * G.w + place) * G.m
         for index in range(G.blocks):
             span, channel, _, _ = relation_channels(index, G)
-            a, b = factors(x, gains, left, right, live, index, G, False)
-            store(results + span * G.span_m, live, channel, G.span_m, unscaled_result(a * b, x))
+            a, b = factors(x, (1.0, 1.0), ones, left, right, live, index, G, False)
+            z = unscaled_result(a * b, x, maps)
+            store(results + span * G.span_m, live, channel, G.span_m, z)
     else:
         for first in range(0, G.o, G.block_o):
             result = convolve(x, maps, y, place, live, first, span_blocks, RING, G)
             o = first + tl.arange(0, G.block_o)
-            result = unscaled_result(result, x) + tl.load(bias + o, o < G.o, other=0.0)[None, :]
+            result = unscaled_result(result, x, maps)
+            result += tl.load(bias + o, o < G.o, other=0.0)[None, :]
             whole = live & (place < G.out_w) & (tl.arange(0, G.block_rows) < G.block_rows - 2)
             results = out + ((maps[2].to(tl.int64) * G.out_h + y) * G.out_w + place) * G.o
             store(results, whole, first, G.o, result)

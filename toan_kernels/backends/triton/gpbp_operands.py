@@ -1,15 +1,16 @@
 """What GPBP's kernels multiply: packed weights, and under TF32 scaled float16 copies of it all.
 
-Each quantity has one scale (see `scales.py`), from bounds that hold for any finite input:
+In the forward pass each map has a scale of its own (see `scales.py`), so that no result depends on
+the size of another query or class. The backward pass's scales are in `gpbp_bwd_operands.py`. These
+bounds hold for any finite input:
 
-    |features| < 2^4    |gradient| < 2^4    |u|, |v| < 1    Σ|taps| < 2^4 for each channel of Z
-    factors < 2^7       Z < 2^14            |dZ| < 2^8      |dZ · factor| < 2^15
+    Σ|u|, Σ|v|, Σ|taps| < 2^4 for each channel of Z    |biases|, factors < 2^7    Z < 2^14
 
 A *factor* is one of the two ReLUs whose product is Z. A maximum is taken in two steps: a few
 hundred programs each write that of their share, and whoever needs it reduces those.
 """
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, disable-error-code="assignment"
 
 from typing import NamedTuple
 
@@ -26,10 +27,9 @@ from .launch import Launch, cdiv
 from .scales import CHUNK, exponent_for, largest_magnitude, magnitude, power
 from .tiles import steps
 
-# Entries of the exponents and rows of the maxima. The query's comes right after the prototypes'.
-FEATURES, PROJECTION, FACTOR, TAPS, BIAS = (tl.constexpr(i) for i in (0, 2, 4, 6, 7))
-# Entries of the gradient's units, likewise. The first is the scale of the result's gradient.
-SCALE, DFEATURES, DPROJECTION, DBIAS, DTAPS = (tl.constexpr(i) for i in (0, 1, 3, 5, 7))
+# Rows of the maxima. The query's comes right after the prototypes'.
+FEATURES, PROJECTION, FACTOR, TAPS, BIAS, GRADIENT = (tl.constexpr(i) for i in (0, 2, 4, 6, 7, 9))
+LEAST_HALF = tl.constexpr(-24)  # the exponent of float16's smallest number
 OUTPUTS = tl.constexpr(64)  # of the conv, in a tile of its weights
 WARPS = 8
 
@@ -44,23 +44,25 @@ class Operands(NamedTuple):
     u_bias: Tensor
     v_bias: Tensor
     taps: Tensor | None  # [3, 3, M, O]
-    # At standard sizes, [2, M, 32]: a row of U or V with its gain, its bias in three pieces, zeros.
-    affine: Tensor | None
-    exponents: Tensor | None  # int32 [7]: each quantity was multiplied by 2 to this power
+    # At standard sizes, [2, M, 32]: a row of U or V, its bias in three pieces, zeros.
+    affine: Tensor | None = None
+    # The scaled forward pass's, int32 [maps, 2]: the power of 2 by which a map multiplies its
+    # results, and the one that takes the stored bias to the map's scale.
+    prototype_exponents: Tensor | None = None
+    query_exponents: Tensor | None = None
+    # The scaled backward pass's, [2]: what takes a side's projected features to its factor's scale.
+    gains: Tensor | None = None
 
 
 @triton.jit
-def gains_of(x):
-    """For each side, what takes the product of its projection and its features to its factor."""
-    if x.exponents is None:
+def ones_of(x, maps):
+    """For each side, what stands for 1 beside the features of these rows' maps: [rows, 1]."""
+    if x.query_exponents is None:
         return 1.0, 1.0
     else:
-        return gain_of(x.exponents), gain_of(x.exponents + 1)
-
-
-@triton.jit
-def gain_of(side):
-    return power(tl.load(side + FACTOR) - tl.load(side + FEATURES) - tl.load(side + PROJECTION))
+        left = tl.load(x.prototype_exponents + 2 * maps[0].to(tl.int64) + 1)
+        right = tl.load(x.query_exponents + 2 * maps[1].to(tl.int64) + 1)
+        return power(left)[:, None], power(right)[:, None]
 
 
 @triton.jit
@@ -70,19 +72,12 @@ def unit_of(exponent):
 
 
 @triton.jit
-def unscaled_result(result, x):
-    if x.exponents is not None:
-        of_z = tl.load(x.exponents + FACTOR) + tl.load(x.exponents + FACTOR + 1)
-        result *= unit_of(of_z + tl.load(x.exponents + TAPS))
+def unscaled_result(result, x, maps):
+    if x.query_exponents is not None:
+        left = tl.load(x.prototype_exponents + 2 * maps[0].to(tl.int64))
+        right = tl.load(x.query_exponents + 2 * maps[1].to(tl.int64))
+        result *= unit_of(left + right)[:, None]
     return result
-
-
-@triton.jit
-def times(tile, units, WHICH):
-    """The tile times one of the gradient's units, if there are any."""
-    if units is not None:
-        tile *= tl.load(units + WHICH)
-    return tile
 
 
 @triton.jit
@@ -108,15 +103,30 @@ def maximum(maxima, row, SHARES: tl.constexpr):
 
 
 @triton.jit
+def taps_exponent(maxima, SHARES: tl.constexpr, G: tl.constexpr):
+    if G.o == 0:
+        return 0
+    else:
+        return exponent_for(maximum(maxima, TAPS, SHARES), 4)
+
+
+@triton.jit
 def gpbp_maxima_kernel(
-    given, sizes, strides, maxima, SHARES: tl.constexpr, BLOCK: tl.constexpr, G: tl.constexpr
+    given, strides, grad, sizes, maxima, SHARES: tl.constexpr, BLOCK: tl.constexpr, G: tl.constexpr
 ):
-    """`given` is as in `gpbp_operands_kernel`. The rows at FACTOR get a channel's Σ|u| and Σ|v|."""
+    """`given` is as in `pack_weights`. The rows at FACTOR get a channel's Σ|u| and Σ|v|.
+
+    With a `grad`, it and the features are measured too. `sizes` counts the values of these three.
+    """
     share = tl.program_id(0)
     maxima += share
+    if grad is not None:
+        largest_grad = largest_magnitude(grad, sizes[2], share.to(tl.int64), SHARES)
+        tl.store(maxima + GRADIENT * SHARES, largest_grad)
     for side in tl.static_range(2):
-        features = largest_magnitude(given[side], sizes[side], share.to(tl.int64), SHARES)
-        tl.store(maxima + (FEATURES + side) * SHARES, features)
+        if grad is not None:
+            features = largest_magnitude(given[side], sizes[side], share.to(tl.int64), SHARES)
+            tl.store(maxima + (FEATURES + side) * SHARES, features)
         weight, total, bias = 0.0, 0.0, 0.0
         for start in steps(share * BLOCK, G.m, SHARES * BLOCK):
             m = start + tl.arange(0, BLOCK)
@@ -142,10 +152,10 @@ def gpbp_maxima_kernel(
 
 
 @triton.jit
-def copy_scaled(source, target, size, scale, SHARES: tl.constexpr):
-    """Last chunk first, because the end of what `gpbp_maxima_kernel` read is still in the cache."""
+def copy_scaled(source, target, size, scale, share=0, SHARES: tl.constexpr = 1):
+    """Last chunk first, because the end of what `largest_magnitude` read is still in the cache."""
     last = (size - 1) // CHUNK
-    for chunk in steps(tl.program_id(0).to(tl.int64), last + 1, SHARES):
+    for chunk in steps(share, last + 1, SHARES):
         index = (last - chunk) * CHUNK + tl.arange(0, CHUNK)
         tl.store(target + index, tl.load(source + index, index < size) * scale, index < size)
 
@@ -164,73 +174,68 @@ def store_affine(affine, m, rows, bias, G: tl.constexpr):
 
 
 @triton.jit
-def gpbp_operands_kernel(
-    given, sizes, strides, maxima, x, SHARES: tl.constexpr, BLOCK: tl.constexpr, G: tl.constexpr
-):
-    """Fills `x` from `given`, which is its first six as the op got them and then the conv's weight.
+def pack_weights(
+    given, strides, x, of_rows, of_biases, of_taps,
+    SHARES: tl.constexpr, BLOCK: tl.constexpr, G: tl.constexpr,
+):  # fmt: skip
+    """This program's share of the weights in `x`, times 2 to these powers: a pair, a pair and one.
 
-    Without `maxima` nothing is scaled, and only the taps and `affine` are written.
+    `given` is the first six of `x` as the op got them, and then the conv's weight. Without the
+    powers, only the taps and `affine` are written.
     """
-    share, leads = tl.program_id(0), tl.program_id(0) == 0
+    share = tl.program_id(0)
     for side in tl.static_range(2):
-        if maxima is not None:
-            features = maximum(maxima, FEATURES + side, SHARES)
-            bound = features * maximum(maxima, FACTOR + side, SHARES)
-            of_factor = exponent_for(bound + maximum(maxima, BIAS + side, SHARES), 7)
-            of_features = exponent_for(features, 4)
-            of_rows = exponent_for(maximum(maxima, PROJECTION + side, SHARES), 0)
-            tl.store(x.exponents + FEATURES + side, of_features, leads)
-            tl.store(x.exponents + PROJECTION + side, of_rows, leads)
-            tl.store(x.exponents + FACTOR + side, of_factor, leads)
-            copy_scaled(given[side], x[side], sizes[side], power(of_features), SHARES)
         for start in steps(share * BLOCK, G.m, SHARES * BLOCK):
             m = start + tl.arange(0, BLOCK)
             offsets, mask = projection_rows(m, G)
             rows = tl.load(given[2 + side] + offsets, mask, other=0.0).to(tl.float32)
             bias = tl.load(given[4 + side] + m, m < G.m, other=0.0)
-            if maxima is not None:
-                bias *= power(of_factor)
-                tl.store(x[2 + side] + offsets, rows * power(of_rows), mask)
+            if of_rows is not None:
+                rows, bias = rows * power(of_rows[side]), bias * power(of_biases[side])
+                tl.store(x[2 + side] + offsets, rows, mask)
                 tl.store(x[4 + side] + m, bias, m < G.m)
-                # Features that are all 0 bound nothing, so the rows' own range limits their scale.
-                rows *= power(tl.minimum(of_factor - of_features, of_rows + 15))
             if x.affine is not None:
                 store_affine(x.affine, side * G.m + m, rows, bias, G)
-
-    of_taps = 0
-    if maxima is not None:
-        if G.o != 0:
-            of_taps = exponent_for(maximum(maxima, TAPS, SHARES), 4)
-        tl.store(x.exponents + TAPS, of_taps, leads)
     if G.o != 0:
         for start in steps(share * BLOCK, G.m, SHARES * BLOCK):
             for first in range(0, G.o, OUTPUTS):
                 source, target, live = tap_tile(start + tl.arange(0, BLOCK), first, strides, G)
                 taps = tl.load(given[6] + source, live, other=0.0)
-                tl.store(x.taps + target, taps if maxima is None else taps * power(of_taps), live)
+                tl.store(x.taps + target, taps if of_taps is None else taps * power(of_taps), live)
 
 
 @triton.jit
-def gpbp_gradient_maxima_kernel(grad, size, maxima, SHARES: tl.constexpr):
-    share = tl.program_id(0)
-    tl.store(maxima + share, largest_magnitude(grad, size, share.to(tl.int64), SHARES))
+def gpbp_weights_kernel(
+    given, strides, x, SHARES: tl.constexpr, BLOCK: tl.constexpr, G: tl.constexpr
+):
+    pack_weights(given, strides, x, None, None, None, SHARES, BLOCK, G)
 
 
-@triton.jit
-def gpbp_units_kernel(maxima, exponents, units, SHARES: tl.constexpr):
-    """The scale of the result's gradient, and the unit of each sum that the backward pass makes."""
-    of_grad = exponent_for(maximum(maxima, 0, SHARES), 4)
-    tl.store(units + SCALE, power(of_grad))
+@triton.jit(do_not_specialize=["pairs", "queries"])
+def gpbp_operands_kernel(
+    given, strides, maxima, x, pairs, queries,
+    SHARES: tl.constexpr, BLOCK: tl.constexpr, G: tl.constexpr,
+):  # fmt: skip
+    """Fills `x` for the scaled forward pass. One program measures a map and copies it."""
+    MAP: tl.constexpr = G.h * G.w * G.c
+    share = tl.program_id(0).to(tl.int64)
+    of_rows, of_biases, of_taps = (), (), taps_exponent(maxima, SHARES, G)
     for side in tl.static_range(2):
-        # A factor's gradient is dZ times the other factor.
-        of_dfactor = of_grad + tl.load(exponents + TAPS) + tl.load(exponents + FACTOR + 1 - side)
-        of_projection = tl.load(exponents + PROJECTION + side)
-        of_features = tl.load(exponents + FEATURES + side)
-        tl.store(units + DFEATURES + side, unit_of(of_dfactor + of_projection))
-        tl.store(units + DPROJECTION + side, unit_of(of_dfactor + of_features))
-        tl.store(units + DBIAS + side, unit_of(of_dfactor))
-    of_z = tl.load(exponents + FACTOR) + tl.load(exponents + FACTOR + 1)
-    tl.store(units + DTAPS, unit_of(of_grad + of_z))
+        row_sum, bias = maximum(maxima, FACTOR + side, SHARES), maximum(maxima, BIAS + side, SHARES)
+        of_rows += (exponent_for(row_sum, 4),)
+        of_biases += (exponent_for(bias, 7),)
+        exponents = x.query_exponents if side else x.prototype_exponents
+        # The queries go to the programs that have the fewest pairs.
+        for i in steps(SHARES - 1 - share if side else share, queries if side else pairs, SHARES):
+            largest = largest_magnitude(given[side] + i * MAP, MAP)
+            of_features = exponent_for(largest * row_sum + bias, 7) - of_rows[side]
+            of_features = tl.minimum(of_features, exponent_for(largest))  # if the rows are all 0
+            copy_scaled(given[side] + i * MAP, x[side] + i * MAP, MAP, power(of_features))
+            of_factor = of_features + of_rows[side]
+            tl.store(exponents + 2 * i, of_factor + of_taps if side else of_factor)
+            # Below this the bias is negligible, but an infinite one must not meet a 0.
+            tl.store(exponents + 2 * i + 1, tl.maximum(of_factor - of_biases[side], LEAST_HALF))
+    pack_weights(given, strides, x, of_rows, of_biases, of_taps, SHARES, BLOCK, G)
 
 
 def tap_strides(weight: Tensor | None) -> tuple[int, int, int] | None:
@@ -244,8 +249,12 @@ def channels_a_step(x: Bilinear, programs: int) -> int:
     return min(most, triton.next_power_of_2(cdiv(len(x.u), programs)))
 
 
+def given_of(prototypes: Tensor, x: Bilinear) -> tuple[Tensor | None, ...]:
+    return prototypes, x.features, x.u, x.v, x.u_bias, x.v_bias, x.conv_weight
+
+
 class Packing:
-    """Makes the `Operands` of calls like `x`, and the units of their gradients."""
+    """Makes the forward pass's `Operands` for calls like `x`."""
 
     def __init__(self, x: Bilinear, G: GpbpSizes) -> None:
         device = x.u.device
@@ -253,44 +262,33 @@ class Packing:
         self.shares = triton.next_power_of_2(2 * launch.describe(device).sms)
         self.constants = self.shares, channels_a_step(x, self.shares), G
         self.find_maxima = Launch(gpbp_maxima_kernel, self.shares, device, num_warps=WARPS)
-        self.pack = Launch(gpbp_operands_kernel, self.shares, device, num_warps=WARPS)
-        self.find_gradient_maxima = Launch(
-            gpbp_gradient_maxima_kernel, self.shares, device, num_warps=WARPS
-        )
-        self.find_units = Launch(gpbp_units_kernel, 1, device)
+        kernel = gpbp_operands_kernel if self.scaled else gpbp_weights_kernel
+        self.pack = Launch(kernel, self.shares, device, num_warps=WARPS)
 
-    def operands(self, prototypes: Tensor, x: Bilinear) -> Operands:
+    def empty(self, prototypes: Tensor, x: Bilinear) -> Operands:
+        """Room for the tensors that the kernels can't read as they are."""
         G, dtype, new = self.G, self.dtype, x.u.new_empty
-        inputs = prototypes, x.features, x.u, x.v, x.u_bias, x.v_bias
-        given, strides = (*inputs, x.conv_weight), tap_strides(x.conv_weight)
         taps = new((3, 3, G.m, G.o), dtype=dtype) if G.o else None
         affine = new((2, G.m, 2 * G.group_c), dtype=dtype) if G.standard else None
         if not self.scaled:
-            operands = Operands(*inputs, taps, affine, None)
-            if G.o:
-                self.pack(given, None, strides, None, operands, *self.constants)
+            return Operands(prototypes, x.features, x.u, x.v, x.u_bias, x.v_bias, taps, affine)
+        left, right, u, v = (new(t.shape, dtype=dtype) for t in (prototypes, x.features, x.u, x.v))
+        return Operands(left, right, u, v, new(G.m), new(G.m), taps, affine)
+
+    def operands(self, prototypes: Tensor, x: Bilinear) -> Operands:
+        given, strides = given_of(prototypes, x), tap_strides(x.conv_weight)
+        operands, new = self.empty(prototypes, x), x.u.new_empty
+        if not self.scaled:
+            if self.G.o:
+                self.pack(given, strides, operands, *self.constants)
             return operands
 
-        sizes, maxima = (prototypes.numel(), x.features.numel()), new((BIAS.value + 2, self.shares))
-        self.find_maxima(given, sizes, strides, maxima, *self.constants)
-        operands = Operands(
-            prototypes=new(prototypes.shape, dtype=dtype),
-            query=new(x.features.shape, dtype=dtype),
-            u=new(x.u.shape, dtype=dtype),
-            v=new(x.u.shape, dtype=dtype),
-            u_bias=new(G.m),
-            v_bias=new(G.m),
-            taps=taps,
-            affine=affine,
-            exponents=new(TAPS.value + 1, dtype=torch.int32),
+        maxima = new((GRADIENT.value, self.shares))
+        self.find_maxima(given, strides, None, None, maxima, *self.constants)
+        pairs, queries = prototypes.shape[:3].numel(), prototypes.shape[:2].numel()
+        operands = operands._replace(
+            prototype_exponents=new((pairs, 2), dtype=torch.int32),
+            query_exponents=new((queries, 2), dtype=torch.int32),
         )
-        self.pack(given, sizes, strides, maxima, operands, *self.constants)
+        self.pack(given, strides, maxima, operands, pairs, queries, *self.constants)
         return operands
-
-    def units(self, x: Operands, grad: Tensor) -> Tensor | None:
-        if not self.scaled:
-            return None
-        maxima, units = grad.new_empty(self.shares), grad.new_empty(DTAPS.value + 1)
-        self.find_gradient_maxima(grad, grad.numel(), maxima, self.shares)
-        self.find_units(maxima, x.exponents, units, self.shares)
-        return units

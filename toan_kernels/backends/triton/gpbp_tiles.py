@@ -168,8 +168,10 @@ def activate(projected, gain, biases):
 
 
 @triton.jit
-def project(rows, live, weight, gain, bias, index, G: tl.constexpr, CHANNELS_FIRST: tl.constexpr):
-    """relu(gain·weight·rows + bias) for a block of Z's channels: [rows, block_m], or transposed."""
+def project(
+    rows, live, weight, gain, bias, one, index, G: tl.constexpr, CHANNELS_FIRST: tl.constexpr
+):
+    """relu(gain·weight·rows + one·bias) for a block of Z: [rows, block_m], or transposed."""
     span, _, m, m_live = relation_channels(index, G)
     biases = tl.load(bias + m, m_live, other=0.0)
     if CHANNELS_FIRST:
@@ -184,17 +186,19 @@ def project(rows, live, weight, gain, bias, index, G: tl.constexpr, CHANNELS_FIR
             acc = dot(weights, tl.trans(features), acc, G.products)
         else:
             acc = dot(features, tl.trans(weights), acc, G.products)
-    return activate(acc, gain, biases)
+    return activate(acc, gain, one * biases)
 
 
 @triton.jit
-def factors(x, gains, left, right, live, index, G: tl.constexpr, CHANNELS_FIRST: tl.constexpr):
+def factors(
+    x, gains, ones, left, right, live, index, G: tl.constexpr, CHANNELS_FIRST: tl.constexpr
+):
     """The two tiles whose product is Z, for rows `left` of the prototypes and `right` of the query.
 
-    `x` is an `Operands`, and `gains` its `gains_of`.
+    `x` is an `Operands`. Each side has a gain for its projection, and a one for its bias.
     """
-    a = project(left, live, x.u, gains[0], x.u_bias, index, G, CHANNELS_FIRST)
-    return a, project(right, live, x.v, gains[1], x.v_bias, index, G, CHANNELS_FIRST)
+    a = project(left, live, x.u, gains[0], x.u_bias, ones[0], index, G, CHANNELS_FIRST)
+    return a, project(right, live, x.v, gains[1], x.v_bias, ones[1], index, G, CHANNELS_FIRST)
 
 
 @triton.jit
