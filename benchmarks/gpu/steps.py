@@ -76,7 +76,8 @@ def races(title: str, skip: list[str], rehearsed: str | None, send: Send) -> Non
     """One of RACES, through `auto`, or in a rehearsal on the back end `rehearsed`."""
     from benchmarks.speed.episodes import WHOLE_MODEL
     from benchmarks.speed.ops import OPS
-    from benchmarks.speed.suite import TABLES, Suite, works
+    from benchmarks.speed.paper import TABLES
+    from benchmarks.speed.suite import Suite, works
     from benchmarks.speed.timing import Setup
 
     if rehearsed:
