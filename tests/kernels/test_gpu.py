@@ -119,3 +119,28 @@ def test_the_first_call_takes_at_most_twice_the_memory_more(gpu, op, monkeypatch
     workspaces = 2 * (33 << 20)  # cuBLAS takes them once for each thread, and keeps them
     allowed = max(2 * peak(call), first_use.check.LEAST_MEMORY) + workspaces
     assert peak(lambda: first_use.winner(x, True)) <= allowed
+
+
+@pytest.mark.filterwarnings("error:toan_kernels")
+def test_graph_replay_by_the_compiler_may_make_the_first_call(gpu, monkeypatch, tmp_path):
+    """Its warm-up raises if the first-use check leaves a tensor in the graph's pool."""
+    from toan_kernels.backends import first_use
+
+    torch.use_deterministic_algorithms(False)
+    monkeypatch.setattr(first_use, "_backends", {})
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def loss(backend, query, key):
+        best = tk.nearest(query, key, k=3, backend=backend).values
+        return tk.tomm_distance(query, key, backend=backend).mean() + best.sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(loss, mode="reduce-overhead", fullgraph=True)
+    for seed in range(3):  # the warm-up, the capture and a replay
+        tensors = gpu.place(Case("nearest", size=(9, 9), key_channels=64, seed=seed).tensors())
+        torch.compiler.cudagraph_mark_step_begin()
+        got = differentiate(compiled, "auto", tensors, loss=torch.clone)
+        exact = {name: tensor.double() for name, tensor in tensors.items()}
+        truth = differentiate(loss, "reference", exact, loss=torch.clone)
+        bound = 1e-4 if gpu.full_precision else 4 * torch.finfo(torch.bfloat16).eps
+        assert max(relative_error(got[name], truth[name]) for name in truth) < bound

@@ -41,14 +41,14 @@ def chosen(monkeypatch):
 
 @pytest.fixture
 def no_launches(monkeypatch):
-    """Each Triton launch finds a binary, which does nothing."""
+    """Each Triton launch finds a binary, which does nothing and so needs no stream."""
     launch = pytest.importorskip("toan_kernels.backends.triton.launch")
     monkeypatch.undo()  # the other tests' check of each launch
     construct = launch.Launch.__init__
 
     def with_a_binary(self, *arguments, **options):
         construct(self, *arguments, **options)
-        self.binary = lambda *arguments, stream: None
+        self.gpu, self.binary = None, lambda *arguments, stream: None
 
     monkeypatch.setattr(launch.Launch, "__init__", with_a_binary)
 

@@ -50,7 +50,7 @@ class DN4(FewShotModel):
 
     def can_fuse(self) -> bool:
         return (
-            self.backend != "reference"  # whose `nearest` sorts whole rows, which ONNX can't
+            self.backend != "reference"  # whose `nearest` sorts every score
             and is_plain(self.align, ClassMean)
             and is_plain(self.relate, NearestDescriptors)
             and is_plain(self.score, NeighbourVote)

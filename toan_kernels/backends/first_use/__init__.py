@@ -76,8 +76,8 @@ def _check_in_a_thread(key: Key, x: Any) -> Choice:
     """A new thread has none of the caller's autocast, inference mode, dispatch modes, saved tensor
     hooks or memory pool, and may use autograd even from within a custom op."""
     _announce("the conv blocks" if isinstance(key, blocks.BlockKey) else key.op)
-    # The compiler's garbage keeps the check's frames alive. A tensor of the caller's in one of them
-    # would stay in the pool of a compiled graph, which PyTorch then takes for a leak.
+    # A library's stored traceback may keep the check's frames alive. A tensor of the caller's in
+    # one of them would stay in the pool of a compiled graph, which PyTorch takes for a leak.
     if not isinstance(key, inference.StepsKey):  # steps hold only a model's own weights
         x = map_tensors(x, _without_values)
     on_the_callers_stream = gpu.beside_the_caller(key.device)
