@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from benchmarks.gpu import checks, jobs, report, steps
-from toan_kernels.backends import select
 
 ROOT = Path(__file__).resolve().parents[2]
 NEVER = float("inf")
@@ -72,7 +71,6 @@ def test_a_gpu_without_triton_gets_the_torch_back_end(monkeypatch, tmp_path, cap
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 9)
     monkeypatch.setattr(triton.runtime.driver, "_active", object())
     kernels = pytest.importorskip("toan_kernels.backends.triton")
-    monkeypatch.setattr(select, "_why_not_on", select._why_not_on.__wrapped__)
     monkeypatch.setattr(kernels, "_why_not_gpu", kernels._why_not_gpu.__wrapped__)
     made = report.Report(tmp_path / "report.json", rehearse=None)
     assert made.data["machine"]["backend"] == backend

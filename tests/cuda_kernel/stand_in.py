@@ -136,7 +136,7 @@ def standing_in(order=None, sms=2):
 
     def forget():
         driver.load.cache_clear()
-        select._why_not_on.cache_clear()
+        select._why_not_of.cache_clear()
         forget_plans()
 
     with ExitStack() as stack:

@@ -37,7 +37,7 @@ class Machine:
     def restart(self):
         self.patch.setattr(first_use, "_backends", {})
         self.patch.setattr(first_use, "_warned", set())
-        select._why_not_on.cache_clear()
+        select._why_not_of.cache_clear()
         forget_plans()
         self.launched.clear()
 

@@ -7,6 +7,7 @@ is `triton` with a CUDA kernel for two of the ops.
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import torch
@@ -138,11 +139,12 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
         return f"it computes in float32, float16 or bfloat16, and the inputs are {dtype}"
     if transformed():  # PyTorch would give a custom op's tangent as zero
         return "it has no forward-mode derivatives and no torch.func transforms"
-    return _why_not_on(name, device, dtype)
+    return _why_not_of(name)(device, dtype)
 
 
 @functools.cache
-def _why_not_on(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def _why_not_of(name: str) -> Callable[[torch.device, torch.dtype], str | None]:
+    """A fast back end's own `why_not`. An import that fails is not tried again."""
     try:
         if name == "cpu":
             from toan_kernels.backends.cpu import why_not
@@ -151,8 +153,9 @@ def _why_not_on(name: str, device: torch.device, dtype: torch.dtype) -> str | No
         else:
             from toan_kernels.backends.triton import why_not
     except ImportError as error:
-        return f"{MISSING[name]} ({error})"
-    return why_not(device, dtype)
+        reason = f"{MISSING[name]} ({error})"
+        return lambda device, dtype: reason
+    return why_not
 
 
 @functools.cache

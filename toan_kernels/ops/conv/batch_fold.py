@@ -32,7 +32,7 @@ def track(x: Tracking, backend: Backend) -> None:
 
 
 def _on_triton(like: Tensor, backend: Backend) -> bool:
-    return backend in ("auto", "triton") and choose(backend, like.device, like.dtype) == "triton"
+    return choose(backend, like.device, like.dtype) == "triton"
 
 
 def _fake(x: BatchFolding) -> tuple[Tensor, Tensor, Tensor]:
