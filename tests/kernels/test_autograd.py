@@ -12,6 +12,7 @@ from toan_kernels.nn import ConvBlock
 
 from .accuracy import assert_same_bits, assert_within_bounds, differentiate
 from .cases import PATHS, Case
+from .conftest import DEVICE
 
 TINY = dict(queries=1, shots=1, size=(3, 4), key_size=(2, 3), groups=1, bilinear_dim=16)
 LONGEST = Case("tomm_gpbp", conv=8, labels=(1, 0, 1), **TINY)
@@ -58,6 +59,7 @@ def test_opcheck(fast, case):
 
 
 def test_opcheck_of_every_other_op():
+    pytest.importorskip("triton")  # which alone has `batch_fold`
     blocks = torch.nn.Sequential(*(ConvBlock(c, 5, padding=1, pool=True) for c in (3, 5)))
     images, maps = torch.randn(2, 3, 8, 9), torch.randn(2, 1, 4, 3, 3, requires_grad=True)
     with CustomCalls() as mode:
@@ -65,9 +67,11 @@ def test_opcheck_of_every_other_op():
         with torch.no_grad():
             blocks[1].finish(blocks.eval()(images))
         tk.GPBP(4, 8, 2)(maps, maps[:, 0]).sum().backward()
+        on_triton = maps.to(DEVICE)
+        tk.GPBP(4, 8, 2, backend="triton").to(DEVICE)(on_triton, on_triton[:, 0]).sum().backward()
         tk.tomm(maps[:, 0], maps[:, 0], labels=torch.tensor([1, 0]))
     above = {name + suffix for name in tk.__all__ for suffix in ("", "_backward")}
-    calls = {op.name(): (op, *rest) for op, *rest in mode.calls if op.name()[6:] not in above}
+    calls = {op.name(): (op, *rest) for op, *rest in mode.calls[::-1] if op.name()[6:] not in above}
     defined = {n[6:] for n in torch._C._dispatch_get_all_op_names() if n.startswith("toan::")}
     assert opcheck_each(calls.values(), trace=False) == defined - above
 

@@ -23,6 +23,7 @@ class Block:
     slope: float = 0.0
     bias: bool = True
     mean: float = 0.0  # of the input
+    draws: int = 1  # of weights and inputs, whose errors are pooled
 
     def module(self):
         options = dict(padding=self.padding, pool=self.pool, slope=self.slope, bias=self.bias)
@@ -53,7 +54,8 @@ SLOW = {
     "odd-stem": Block((3, 83), (4, 41), padding=1, slope=0.2, bias=False, mean=5),
     "narrow-stem": Block((3, 5), (4, 4)),
     "no-pool": Block((5, 70), (5, 7), padding=1, pool=False, bias=False),
-    "narrow-block": Block((4, 3), (2, 3), padding=1),
+    # Of two equally good sums over three channels, one errs twice as much in a draw of seven.
+    "narrow-block": Block((4, 3), (2, 3), padding=1, draws=8),
     "wide-statistics": Statistics(144, 3),
 }
 BLOCKS = QUICK | SLOW
@@ -81,12 +83,18 @@ def outcome(module, inputs, backend, device, dtype, training):
 def check_block(target, case, training):
     """Held to the reference in float64, with twice PyTorch's own error in the narrower types."""
     torch.manual_seed(0)
-    module = randomised(case.module())
-    inputs = [x.bfloat16().float() for x in case.inputs()]
-    truth = outcome(module, inputs, "reference", target.device, torch.float64, training)
-    plain = None
+    draws = [
+        (randomised(case.module()), [x.bfloat16().float() for x in case.inputs()])
+        for _ in range(getattr(case, "draws", 1))
+    ]
+
+    def pooled(backend, dtype):
+        each = [outcome(*draw, backend, target.device, dtype, training) for draw in draws]
+        return {name: torch.stack([one[name] for one in each]) for name in each[0]}
+
+    truth, plain = pooled("reference", torch.float64), None
     if not target.full_precision:
         with ProductsInTf32() if target.tf32 else nullcontext():
-            plain = outcome(module, inputs, "reference", target.device, target.dtype, training)
-    got = outcome(module, inputs, "triton", target.device, target.dtype, training)
+            plain = pooled("reference", target.dtype)
+    got = pooled("triton", target.dtype)
     assert_within_bounds(got, truth, plain, full_precision=target.full_precision)
