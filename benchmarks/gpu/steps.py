@@ -74,6 +74,8 @@ def compare_runs(backend: str, got: dict[str, Any], wanted: dict[str, Any]) -> N
 
 def races(title: str, skip: list[str], rehearsed: str | None, send: Send) -> None:
     """One of RACES, through `auto`, or in a rehearsal on the back end `rehearsed`."""
+    import torch
+
     from benchmarks.speed.episodes import WHOLE_MODEL
     from benchmarks.speed.ops import OPS
     from benchmarks.speed.paper import TABLES
@@ -81,6 +83,7 @@ def races(title: str, skip: list[str], rehearsed: str | None, send: Send) -> Non
     from benchmarks.speed.timing import Setup
 
     if rehearsed:
+        torch.backends.cudnn.allow_tf32 = False  # as in the CPU's PyTorch, which is the judge
         setup = Setup(backend=rehearsed, tiny=True, compile=False, quick=True)
     else:
         setup = Setup.best_device(compile=title == COMPILED)
