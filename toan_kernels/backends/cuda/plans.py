@@ -8,7 +8,7 @@ from torch import Tensor
 from toan_kernels.backends.plan import Gradients, Saved
 from toan_kernels.backends.triton.attention import TommPlan
 from toan_kernels.backends.triton.gpbp import GpbpPlan as TritonGpbpPlan
-from toan_kernels.backends.triton.launch import TritonPlan
+from toan_kernels.backends.triton.launch import ALIGNMENT, TritonPlan
 from toan_kernels.backends.triton.normalise import PoolAndActivate
 from toan_kernels.inputs import AlignedRelation, Relation, X, copy_tensors
 
@@ -23,7 +23,7 @@ class CudaPlan(TritonPlan[X]):
 
 def _all_dense(*tensors: Any) -> bool:
     """Whether `dense` would copy none of them, in a tenth of its time."""
-    aligned = math.gcd(*map(Tensor.data_ptr, tensors)) % 16 == 0
+    aligned = math.gcd(*map(Tensor.data_ptr, tensors)) % ALIGNMENT == 0
     return aligned and all(map(Tensor.is_contiguous, tensors))
 
 

@@ -23,6 +23,7 @@ from toan_kernels.inputs import X
 
 from .tables import TUNED, Config, cache_folder, read_table, shipped
 
+ALIGNMENT = 16  # bytes. Triton compiles a kernel for addresses that are multiples of it
 REGISTERS = 65_536  # in an SM
 MIN_BLOCK = 16  # the smallest side of a tl.dot
 MIN_WARPS = 4  # wgmma takes them in fours
@@ -179,10 +180,13 @@ class Launch:
         return None
 
 
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy of it, on the boundary that a `Launch` counts on."""
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
 class TritonPlan(Plan[X]):
     backend = "triton"
 
     def dense(self, tensor: Tensor) -> Tensor:
-        """Contiguous, and on the boundary that a `Launch` counts on."""
-        tensor = tensor.contiguous()
-        return tensor.clone() if tensor.data_ptr() % 16 else tensor
+        return aligned(tensor.contiguous())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from toan_kernels.inputs import Attention
 
-ALIGNMENT = 16  # bytes. Triton compiles a kernel for addresses that are multiples of it
+from ..launch import ALIGNMENT, aligned
 
 
 def has_channels_first(tensor: Tensor) -> bool:
@@ -16,10 +16,6 @@ def has_channels_first(tensor: Tensor) -> bool:
     32 bits can address."""
     is_small = tensor.shape[-2:].numel() < 2**30
     return is_small and not tensor.is_contiguous() and tensor.mT.is_contiguous()
-
-
-def aligned(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
 def arranged(tensor: Tensor, channels_first: bool) -> Tensor:

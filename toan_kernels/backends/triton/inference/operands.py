@@ -45,8 +45,7 @@ class Launcher:
 
 def aligned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """As a kernel was compiled for: of this type, contiguous, and on a 16-byte boundary."""
-    tensor = (tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+    return launch.aligned((tensor if tensor.dtype == dtype else tensor.to(dtype)).contiguous())
 
 
 @triton.jit
